@@ -1,0 +1,1 @@
+"""Convert, calibrate and quantize language models into GGUF files for llama.cpp."""

@@ -1,0 +1,200 @@
+"""Parsing one GGUF file's header, with every count and length checked against the file's size."""
+
+import mmap
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ggufkit.format.metadata import (
+    LENGTH,
+    NUMBER_FORMATS,
+    Metadata,
+    StoredStrings,
+    Value,
+    ValueType,
+    decode_string,
+)
+from ggufkit.format.model import TensorInfo, TensorType, block_length
+from ggufkit.runtime.errors import GgufkitError, file_errors
+from ggufkit.runtime.text import refuse_lfs_pointer
+
+MAGIC = b"GGUF"
+DEFAULT_ALIGNMENT = 32
+MAX_DIMENSIONS = 4
+_MAX_NESTING = 8
+_LEAST_KEY_BYTES = 13
+_LEAST_DESCRIPTOR_BYTES = 24
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    info: TensorInfo
+    offset: int  # of the data, from the start of the data section
+    position: int  # of this descriptor in the file
+
+
+@dataclass(frozen=True)
+class Header:
+    path: Path
+    file_size: int
+    version: int
+    metadata: Metadata
+    key_positions: dict[str, int]
+    descriptors: list[Descriptor]
+    alignment: int
+    data_start: int
+
+
+def aligned(size: int, alignment: int = DEFAULT_ALIGNMENT) -> int:
+    return size + -size % alignment
+
+
+def is_gguf(path: Path) -> bool:
+    with file_errors("read", path), path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
+def read_header(path: Path) -> Header:
+    with file_errors("read", path), path.open("rb") as file:
+        start = file.read(64)
+        refuse_lfs_pointer(path, start)
+        if not start:
+            raise GgufkitError(f"{path} is empty.")
+        if not start.startswith(MAGIC):
+            raise GgufkitError(f"{path} is not a GGUF file: it starts with {start[:4]!r}, not {MAGIC!r}.")
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            return _Parser(path, data).header()
+
+
+class _Parser:
+    def __init__(self, path: Path, data: mmap.mmap) -> None:
+        self._path = path
+        self._data = data
+        self._at = len(MAGIC)
+
+    def header(self) -> Header:
+        version = self._version()
+        tensor_count = self._count("tensors", _LEAST_DESCRIPTOR_BYTES)
+        metadata, positions = Metadata(), {}
+        for _ in range(self._count("keys", _LEAST_KEY_BYTES)):
+            position, key = self._at, self._string("a key")
+            if key in metadata:
+                raise self._damaged(f"the key {key} appears twice", position)
+            metadata[key], positions[key] = self._value(key, self._value_type(key)), position
+        descriptors = [self._descriptor() for _ in range(tensor_count)]
+        alignment = metadata.scalar("general.alignment", int, DEFAULT_ALIGNMENT)
+        if alignment <= 0 or alignment & (alignment - 1):
+            raise self._damaged(
+                f"the alignment {alignment} is not a power of two", positions["general.alignment"]
+            )
+        data_start = aligned(self._at, alignment)
+        self._check_extents(descriptors, data_start)
+        return Header(
+            self._path, len(self._data), version, metadata, positions, descriptors, alignment, data_start
+        )
+
+    def _version(self) -> int:
+        version: int = self._number("<I", "the version")
+        if version in (2 << 24, 3 << 24):
+            raise GgufkitError(
+                f"{self._path} is big-endian.", "Convert it with `gguf-convert-endian FILE little`."
+            )
+        if version not in (2, 3):
+            raise GgufkitError(f"{self._path} is GGUF version {version}; versions 2 and 3 can be read.")
+        return version
+
+    def _check_extents(self, descriptors: list[Descriptor], data_start: int) -> None:
+        names = set()
+        for descriptor in descriptors:
+            if descriptor.info.name in names:
+                raise self._damaged(f"the tensor {descriptor.info.name} appears twice", descriptor.position)
+            names.add(descriptor.info.name)
+            end = data_start + descriptor.offset + descriptor.info.byte_count
+            if end > len(self._data):
+                raise GgufkitError(
+                    f"{self._path} is cut short: it has {len(self._data):,} bytes, "
+                    f"and the tensor {descriptor.info.name} ends at byte {end:,}.",
+                    "Download or copy it again.",
+                )
+
+    def _descriptor(self) -> Descriptor:
+        position, name = self._at, self._string("a tensor name")
+        rank = self._number("<I", name)
+        if rank > MAX_DIMENSIONS:
+            raise self._damaged(f"{name} has {rank:,} dimensions, and {MAX_DIMENSIONS} is the most", position)
+        shape = tuple(self._number("<Q", name) for _ in range(rank))
+        number = self._number("<I", name)
+        try:
+            info = TensorInfo(name, shape, TensorType(number))
+        except ValueError:
+            raise GgufkitError(
+                f"{self._path} stores {name} in the unknown type {number} (at byte {position:,}).",
+                "If the type is new, upgrade the gguf package.",
+            ) from None
+        if info.row_length % block_length(info.type):
+            raise self._damaged(
+                f"{name} has rows of {info.row_length:,}, not whole {info.type.name} blocks", position
+            )
+        return Descriptor(info, self._number("<Q", name), position)
+
+    def _value_type(self, key: str) -> ValueType:
+        number = self._number("<I", key)
+        try:
+            return ValueType(number)
+        except ValueError:
+            raise self._damaged(f"{key} has the unknown value type {number}", self._at - 4) from None
+
+    def _value(self, key: str, kind: ValueType, depth: int = 0) -> Value:
+        if kind is ValueType.STRING:
+            return Value(kind, self._string(key))
+        if kind is not ValueType.ARRAY:
+            return Value(kind, self._number(NUMBER_FORMATS[kind], key))
+        if depth == _MAX_NESTING:
+            raise self._damaged(f"{key} nests arrays more than {_MAX_NESTING} deep", self._at)
+        item_type = self._value_type(key)
+        if item_type is ValueType.STRING:
+            return Value(kind, self._strings(key), item_type)
+        if item_type is ValueType.ARRAY:
+            count = self._count(f"items in {key}", 4 + LENGTH.size)
+            return Value(kind, [self._value(key, item_type, depth + 1) for _ in range(count)], item_type)
+        dtype = np.dtype(NUMBER_FORMATS[item_type])
+        size = self._count(f"items in {key}", dtype.itemsize) * dtype.itemsize
+        return Value(kind, np.frombuffer(self._take(size, key), dtype), item_type)
+
+    def _strings(self, key: str) -> StoredStrings:
+        count = self._count(f"items in {key}", LENGTH.size)
+        data, length_at, end = self._data, LENGTH.unpack_from, self._at
+        try:
+            for _ in range(count):  # the hot loop of reading a header
+                end += 8 + length_at(data, end)[0]
+        except (struct.error, OverflowError):
+            end += LENGTH.size
+        return StoredStrings(self._take(end - self._at, key), count)
+
+    def _string(self, what: str) -> str:
+        return decode_string(self._take(self._number("<Q", what), what))
+
+    def _count(self, what: str, least_bytes: int) -> int:
+        count: int = self._number("<Q", f"the number of {what}")
+        if count * least_bytes > len(self._data) - self._at:
+            raise self._damaged(
+                f"it claims {count:,} {what}, more than the rest of the file can hold", self._at - 8
+            )
+        return count
+
+    def _number(self, layout: str, what: str) -> Any:
+        return struct.unpack(layout, self._take(struct.calcsize(layout), what))[0]
+
+    def _take(self, size: int, what: str) -> bytes:
+        start, self._at = self._at, self._at + size
+        if self._at > len(self._data):
+            raise self._damaged(
+                f"{what} needs {size:,} bytes, and {len(self._data) - start:,} are left", start
+            )
+        return self._data[start : self._at]
+
+    def _damaged(self, cause: str, position: int) -> GgufkitError:
+        return GgufkitError(f"{self._path} is damaged or cut short at byte {position:,}: {cause}.")

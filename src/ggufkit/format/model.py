@@ -1,0 +1,142 @@
+"""The one model type: metadata and ordered tensors whose rows are read on demand."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, quants
+from gguf import GGMLQuantizationType as TensorType
+from numpy.typing import NDArray
+
+from ggufkit.format.metadata import Metadata
+from ggufkit.runtime.errors import GgufkitError, file_errors
+
+__all__ = ["Model", "Tensor", "TensorInfo", "TensorType"]
+
+Bytes = NDArray[np.uint8]
+Floats = NDArray[np.float32]
+RowReader = Callable[[int, int], Bytes]
+
+# (values, bytes) of one block. The gguf package still has Q8_1's old size, with float32 scales.
+BLOCK_SIZES = GGML_QUANT_SIZES | {TensorType.Q8_1: (32, 36)}
+FLOAT_TYPES = (TensorType.F32, TensorType.F16, TensorType.BF16)
+
+
+def block_length(tensor_type: TensorType) -> int:
+    return BLOCK_SIZES[tensor_type][0]
+
+
+def decode(data: Bytes, tensor_type: TensorType) -> Floats:
+    """Stored rows as float32. All decoding is the gguf package's, so it also checks our encoders."""
+    try:
+        with np.errstate(all="ignore"):  # callers judge values that are not finite
+            return quants.dequantize(data, tensor_type)
+    except NotImplementedError as error:
+        raise GgufkitError(f"The gguf package cannot decode {tensor_type.name} tensors.") from error
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """A tensor without its data. The shape is in GGUF order: row length first."""
+
+    name: str
+    shape: tuple[int, ...]
+    type: TensorType
+
+    @property
+    def row_length(self) -> int:
+        return self.shape[0] if self.shape else 1
+
+    @property
+    def row_count(self) -> int:
+        return math.prod(self.shape[1:])
+
+    @property
+    def matrix_count(self) -> int:
+        """How many matrices are stacked: one for each expert."""
+        return math.prod(self.shape[2:])
+
+    @property
+    def weight_count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def row_bytes(self) -> int:
+        values, size = BLOCK_SIZES[self.type]
+        return self.row_length // values * size
+
+    @property
+    def byte_count(self) -> int:
+        return self.row_bytes * self.row_count
+
+    def row_ranges(self, weights: int) -> Iterator[tuple[int, int]]:
+        """Consecutive (start, stop) of about `weights` weights each, never crossing two experts."""
+        if not self.weight_count:
+            return
+        matrix_rows = self.row_count // self.matrix_count
+        step = max(1, weights // self.row_length)
+        step -= step % 16 if step > 16 else 0  # the encoders take 16 rows at once
+        for first in range(0, self.row_count, matrix_rows):
+            for start in range(first, first + matrix_rows, step):
+                yield start, min(start + step, first + matrix_rows)
+
+
+@dataclass(frozen=True)
+class Tensor(TensorInfo):
+    """`read(start, stop)` gives those rows as stored: bytes of shape [rows, row_bytes]."""
+
+    read: RowReader = field(repr=False, compare=False)
+
+    def values(self, start: int = 0, stop: int | None = None) -> Floats:
+        return decode(self.read(start, self.row_count if stop is None else stop), self.type)
+
+
+def file_tensor(info: TensorInfo, path: Path, offset: int) -> Tensor:
+    """A tensor stored at `offset`. It is read, not mapped: mapped pages would count as our memory."""
+
+    def read(start: int, stop: int) -> Bytes:
+        size = (stop - start) * info.row_bytes
+        with file_errors("read", path):
+            data = np.fromfile(path, np.uint8, size, offset=offset + start * info.row_bytes)
+        if data.size != size:
+            raise GgufkitError(f"{path} became shorter while {info.name} was being read.")
+        return data.reshape(stop - start, info.row_bytes)
+
+    return Tensor(info.name, info.shape, info.type, read)
+
+
+def array_tensor(name: str, values: NDArray[np.floating]) -> Tensor:
+    """An F32 tensor held in memory."""
+    rows = np.ascontiguousarray(values, np.float32).reshape(-1, values.shape[-1]).view(np.uint8)
+    return Tensor(name, values.shape[::-1], TensorType.F32, lambda start, stop: rows[start:stop])
+
+
+def bits_per_weight(tensors: Iterable[TensorInfo]) -> float:
+    sizes = [(tensor.byte_count, tensor.weight_count) for tensor in tensors]
+    return 8 * sum(size for size, _ in sizes) / max(1, sum(count for _, count in sizes))
+
+
+@dataclass(frozen=True)
+class Model:
+    """A GGUF file, a split set or a checkpoint. `files` are those that it was read from."""
+
+    metadata: Metadata
+    tensors: dict[str, Tensor]
+    files: tuple[Path, ...] = ()
+
+    @property
+    def architecture(self) -> str:
+        return self.metadata.scalar("general.architecture", str)
+
+    def layer_setting(self, key: str, default: int = 0) -> int:
+        """A count under the architecture's prefix. Of one given for each layer, the first layer's."""
+        name = f"{self.architecture}.{key}"
+        if (
+            name in self.metadata
+            and isinstance(counts := self.metadata[name].data, np.ndarray)
+            and counts.size
+        ):
+            return int(counts[0])
+        return self.metadata.scalar(name, int, default)

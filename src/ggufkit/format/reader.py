@@ -1,0 +1,64 @@
+"""Opening a GGUF file, or a split set, as one model."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from ggufkit.format.header import Header, read_header
+from ggufkit.format.metadata import Metadata
+from ggufkit.format.model import Model, Tensor, file_tensor
+from ggufkit.runtime.errors import GgufkitError, listing
+
+SHARD_NAME = re.compile(
+    r"(?P<prefix>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.I | re.S
+)
+_SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
+
+
+def read_model(path: Path) -> Model:
+    return join_shards(read_shards(path))
+
+
+def read_shards(path: Path) -> list[Header]:
+    """The header of `path`, and of the other shards if it is the first of a set."""
+    first = read_header(path)
+    count = first.metadata.scalar("split.count", int, 1)
+    if count <= 1:
+        return [first]
+    name = SHARD_NAME.fullmatch(path.name)
+    if not name or int(name["count"]) != count:
+        raise GgufkitError(
+            f"{path} is one of {count} shards, but its name does not say so, and the others are found by name.",
+            f"Name them PREFIX-00001-of-{count:05}.gguf and so on.",
+        )
+    paths = [
+        path.with_name(f"{name['prefix']}-{n + 1:05}-of-{count:05}{name['suffix']}") for n in range(count)
+    ]
+    if path != paths[0]:
+        raise GgufkitError(f"{path} is not the first shard of its set.", f"Pass {paths[0]} instead.")
+    if missing := [shard.name for shard in paths if not shard.exists()]:
+        raise GgufkitError(f"{path} is the first of {count} shards. Missing: {listing(missing, 100)}.")
+    headers = [first, *map(read_header, paths[1:])]
+    for index, header in enumerate(headers):
+        place = header.metadata.optional("split.no", int), header.metadata.optional("split.count", int)
+        if place != (index, count):
+            raise GgufkitError(f"{header.path} is not shard {index + 1} of {count}, whatever its name says.")
+    return headers
+
+
+def join_shards(headers: Sequence[Header]) -> Model:
+    """One model, without the keys that describe the split."""
+    tensors: dict[str, Tensor] = {}
+    for header in headers:
+        for descriptor in header.descriptors:
+            name = descriptor.info.name
+            if name in tensors:
+                raise GgufkitError(f"{header.path} repeats the tensor {name} of an earlier shard.")
+            tensors[name] = file_tensor(descriptor.info, header.path, header.data_start + descriptor.offset)
+    first = headers[0]
+    if len(headers) > 1 and (promised := first.metadata.scalar("split.tensors.count", int)) != len(tensors):
+        raise GgufkitError(
+            f"The shards of {first.path} should hold {promised:,} tensors, and hold {len(tensors):,}."
+        )
+    metadata = Metadata((key, value) for key, value in first.metadata.items() if key not in _SPLIT_KEYS)
+    return Model(metadata, tensors, tuple(header.path for header in headers))

@@ -1,0 +1,119 @@
+"""What llama.cpp's loader enforces for any architecture. Each check lists what it would refuse."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from ggufkit.format.header import DEFAULT_ALIGNMENT, Header, aligned
+from ggufkit.format.metadata import Metadata, ValueType
+from ggufkit.format.model import TensorInfo
+from ggufkit.runtime.errors import listing
+
+MAX_NAME_BYTES = 63
+_LIMITS = {"block_count": 512, "expert_count": 1024}
+_REQUIRED_SETTINGS = ("context_length", "embedding_length", "block_count")
+# Files that accompany a model are not loaded as one, and need none of its settings.
+_COMPANION_ARCHITECTURES = ("clip", "controlvector")
+
+_COUNT, _REAL, _TEXT, _FLAG = ("UINT32",), ("FLOAT32",), ("STRING",), ("BOOL",)
+_COUNT_PER_LAYER = ("UINT32", "UINT32[]", "INT32[]")
+_SETTING_TYPES = {
+    **dict.fromkeys((*_REQUIRED_SETTINGS, "vocab_size", "expert_count", "expert_used_count"), _COUNT),
+    **dict.fromkeys(("attention.key_length", "attention.value_length", "rope.dimension_count"), _COUNT),
+    **dict.fromkeys(
+        ("feed_forward_length", "attention.head_count", "attention.head_count_kv"), _COUNT_PER_LAYER
+    ),
+    **dict.fromkeys(("attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"), _REAL),
+    **dict.fromkeys(("rope.freq_base", "rope.scaling.factor", "rope.scaling.attn_factor"), _REAL),
+    "rope.scaling.original_context_length": _COUNT,
+    "rope.scaling.type": _TEXT,
+}
+_SPECIAL_TOKENS = ("bos", "eos", "eot", "eom", "unknown", "seperator", "padding", "mask")
+_KEY_TYPES = {
+    **dict.fromkeys(
+        ("general.architecture", "general.name", "tokenizer.ggml.model", "tokenizer.ggml.pre"), _TEXT
+    ),
+    **{f"tokenizer.ggml.{token}_token_id": _COUNT for token in _SPECIAL_TOKENS},
+    **{
+        f"tokenizer.ggml.add_{what}": _FLAG
+        for what in ("bos_token", "eos_token", "sep_token", "space_prefix")
+    },
+    "tokenizer.ggml.tokens": ("STRING[]",),
+    "tokenizer.ggml.merges": ("STRING[]",),
+    "tokenizer.ggml.scores": ("FLOAT32[]",),
+    "tokenizer.ggml.token_type": ("INT32[]", "UINT32[]"),
+}
+
+
+def container_problems(header: Header) -> list[str]:
+    """Faults in one file's structure, beyond those that already stop our reader."""
+    problems = _key_problems(header.metadata) + _name_problems(d.info for d in header.descriptors)
+    if header.alignment < DEFAULT_ALIGNMENT:
+        problems.append(
+            f"the alignment is {header.alignment}, and llama.cpp needs at least {DEFAULT_ALIGNMENT}"
+        )
+    expected = 0
+    for descriptor in header.descriptors:
+        if descriptor.offset != expected:
+            problems.append(
+                f"{descriptor.info.name} starts at offset {descriptor.offset:,}, not {expected:,}"
+            )
+            break
+        expected += aligned(descriptor.info.byte_count, header.alignment)
+    return problems
+
+
+def model_problems(metadata: Metadata, tensors: Iterable[TensorInfo]) -> list[str]:
+    """Faults in a model's keys and tensors, which can be found before any of it is written."""
+    if "general.architecture" not in metadata:
+        return ["the key general.architecture is missing"]
+    prefix = metadata["general.architecture"].data
+    wanted = _KEY_TYPES | {f"{prefix}.{key}": types for key, types in _SETTING_TYPES.items()}
+    problems = [
+        f"{key} is {metadata[key].type_name}, and llama.cpp needs {types[0]}"
+        for key, types in wanted.items()
+        if key in metadata and metadata[key].type_name not in types
+    ]
+    if not problems:
+        problems += [*_setting_problems(metadata, prefix), *_vocabulary_problems(metadata)]
+    half_norms = [t.name for t in tensors if t.name.endswith("_norm.weight") and t.type.name != "F32"]
+    if half_norms:
+        problems.append(f"norm weights must be F32, and these are not: {listing(half_norms)}")
+    return problems
+
+
+def _key_problems(metadata: Metadata) -> list[str]:
+    nested = [key for key, value in metadata.items() if value.item_type is ValueType.ARRAY]
+    return [f"{key} is a nested array" for key in nested] + ["a key is empty"] * ("" in metadata)
+
+
+def _name_problems(tensors: Iterable[TensorInfo]) -> list[str]:
+    return [
+        f"the tensor name {tensor.name} is longer than {MAX_NAME_BYTES} bytes"
+        for tensor in tensors
+        if len(tensor.name.encode("utf-8", "surrogateescape")) > MAX_NAME_BYTES
+    ]
+
+
+def _setting_problems(metadata: Metadata, prefix: str) -> Iterator[str]:
+    if prefix in _COMPANION_ARCHITECTURES or metadata.optional("general.type", str) == "adapter":
+        return
+    for key in _REQUIRED_SETTINGS:
+        if f"{prefix}.{key}" not in metadata:
+            yield f"the key {prefix}.{key} is missing"
+    for key, limit in _LIMITS.items():
+        if (count := metadata.scalar(f"{prefix}.{key}", int, 0)) > limit:
+            yield f"{prefix}.{key} is {count:,}, and llama.cpp allows {limit:,}"
+
+
+def _vocabulary_problems(metadata: Metadata) -> Iterator[str]:
+    if "tokenizer.ggml.tokens" not in metadata:
+        return
+    tokens = metadata["tokenizer.ggml.tokens"].data
+    # The loader gives each empty token a name of its own.
+    if repeated := [repr(token) for token, count in Counter(tokens).items() if count > 1 and token]:
+        yield f"these tokens appear more than once: {listing(repeated)}"
+    for key in ("tokenizer.ggml.scores", "tokenizer.ggml.token_type"):
+        if key in metadata and len(metadata[key].data) < len(tokens):
+            yield f"{key} has {len(metadata[key].data):,} items for {len(tokens):,} tokens"
+    if metadata.optional("tokenizer.ggml.model", str) == "gpt2" and "tokenizer.ggml.merges" not in metadata:
+        yield "a BPE vocabulary needs tokenizer.ggml.merges"

@@ -1,0 +1,1 @@
+"""What every other module needs: the one exception, progress, users' text files and safe outputs."""

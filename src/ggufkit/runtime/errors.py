@@ -1,0 +1,38 @@
+"""The one exception that users see."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+
+class GgufkitError(Exception):
+    """A failure that names its cause and, in `hint`, the way out.
+
+    `usage` is true when the request itself is wrong, whatever the files hold.
+    """
+
+    def __init__(self, message: str, hint: str = "", *, usage: bool = False) -> None:
+        super().__init__(f"{message}\n{hint}" if hint else message)
+        self.message = message
+        self.hint = hint
+        self.usage = usage
+
+
+@contextmanager
+def file_errors(action: str, path: Path) -> Iterator[None]:
+    """Report what the operating system refuses as "Cannot ACTION PATH: cause"."""
+    try:
+        yield
+    except OSError as error:
+        raise GgufkitError(f"Cannot {action} {path}: {error.strerror or error}.") from error
+
+
+def listing(items: Sequence[str], limit: int = 5) -> str:
+    """Join names for a message, counting those past `limit`."""
+    rest = len(items) - limit
+    return ", ".join(items[:limit]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def problems_error(heading: str, problems: Sequence[str], hint: str = "") -> GgufkitError:
+    """One error for all that is wrong, so that nobody has to mend it one run at a time."""
+    return GgufkitError("\n- ".join([f"{heading}:", *problems]), hint)

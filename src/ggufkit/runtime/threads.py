@@ -1,0 +1,38 @@
+"""Running independent jobs on all cores."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future
+from typing import TypeVar
+
+from ggufkit.runtime.errors import GgufkitError
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+
+def thread_count(requested: int | None) -> int:
+    """The threads to use. None, 0 and -1 mean every core this process may run on, as in llama.cpp."""
+    if requested in (None, 0, -1):
+        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if requested < 0:
+        raise GgufkitError(f"Cannot run on {requested} threads.", usage=True)
+    return requested
+
+
+def in_order(
+    executor: Executor, work: Callable[[Job], Result], jobs: Iterable[Job], ahead: int
+) -> Iterator[Result]:
+    """Like `Executor.map`, but at most `ahead` jobs wait, so memory is bounded and Ctrl-C is prompt."""
+    waiting: deque[Future[Result]] = deque()
+    try:
+        for job in jobs:
+            waiting.append(executor.submit(work, job))
+            if len(waiting) > ahead:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+    finally:
+        for future in waiting:
+            future.cancel()
