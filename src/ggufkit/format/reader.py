@@ -28,7 +28,7 @@ def read_shards(path: Path) -> list[Header]:
     name = SHARD_NAME.fullmatch(path.name)
     if not name or int(name["count"]) != count:
         raise GgufkitError(
-            f"{path} is one of {count} shards, but its name does not say so, and the others are found by name.",
+            f"{path} is one of {count} shards, which are found by name, and its name does not say so.",
             f"Name them PREFIX-00001-of-{count:05}.gguf and so on.",
         )
     paths = [
