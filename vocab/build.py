@@ -1,0 +1,126 @@
+"""A checkpoint's tokenizer as GGUF metadata, checked against the tokenizer it came from."""
+
+from functools import partial
+from pathlib import Path
+
+from ggufkit.format.metadata import Metadata, string
+from ggufkit.runtime.errors import GgufkitError, listing, problems_error
+from ggufkit.runtime.progress import Reporter
+from ggufkit.vocab import names
+from ggufkit.vocab.chat import template_metadata
+from ggufkit.vocab.detect import open_source
+from ggufkit.vocab.options import KIND_NAMES, VocabOptions
+from ggufkit.vocab.parity import compare
+from ggufkit.vocab.roles import configured_stops, role_metadata, stop_metadata, token_roles
+from ggufkit.vocab.settings import Settings
+from ggufkit.vocab.source import Source
+from ggufkit.vocab.split_rules import NOT_REBUILT, RULE_NAMED, RULES
+from ggufkit.vocab.tokenizer import load_tokenizer
+
+
+def vocabulary_metadata(
+    folder: Path, *, rows: int | None, model_name: str, options: VocabOptions, reporter: Reporter
+) -> Metadata:
+    """Every `tokenizer.*` key, with exactly `rows` tokens if that is given.
+
+    The result also holds `general.name` if llama.cpp would tokenize wrongly under `model_name`.
+    """
+    _check_pre(options)
+    settings = Settings(folder)
+    source = open_source(settings, options, reporter)
+    if options.pre and source.kind != "bpe":
+        reporter.note(
+            f"--pre is ignored: {source.path.name} is {KIND_NAMES[source.kind]}, with no split rule."
+        )
+    size = source.size if rows is None else rows
+    roles = token_roles(source, settings)
+    templates = template_metadata(settings, reporter)
+    if size < source.size:
+        _check_droppable(source, settings, templates, size, reporter)
+    elif size > source.size:
+        reporter.note(f"The tokenizer has {source.size:,} tokens, and is padded to the model's {size:,}.")
+
+    draft = source.draft(options, reporter)
+    draft.resize(size)
+    if vacated := draft.drop_unloadable([token.id for token in source.added]):
+        reporter.note(
+            f"These tokens repeat another or hold a NUL, and are stored as unused: {listing(vacated)}."
+        )
+    metadata = draft.metadata()
+    metadata |= role_metadata(source, settings, {role: n for role, n in roles.items() if n < size}, reporter)
+    metadata |= templates
+    metadata |= stop_metadata(source, settings, metadata, size, reporter)
+    name = _name_for(source, model_name, size, reporter)
+    _self_check(source, Metadata(metadata | {"general.name": string(name)}), options, reporter)
+    if name != model_name:
+        metadata["general.name"] = string(name)
+    return metadata
+
+
+def _check_pre(options: VocabOptions) -> None:
+    if options.pre and options.pre not in RULE_NAMED and not options.allow_mismatch:
+        cause = "ggufkit cannot rebuild it" if options.pre in NOT_REBUILT else "llama.cpp build 9222 lacks it"
+        raise GgufkitError(
+            f"--pre {options.pre} cannot be checked, because {cause}.",
+            f"Choose one of {', '.join(rule.name for rule in RULES)}, "
+            "or write it unchecked with --allow-tokenizer-mismatch.",
+            usage=True,
+        )
+
+
+def _check_droppable(
+    source: Source, settings: Settings, templates: Metadata, rows: int, reporter: Reporter
+) -> None:
+    """Tokens without a row may go if they are added tokens that neither prompts nor generation use."""
+    added = {token.id for token in source.added}
+    used = {*source.leading, *source.trailing, *configured_stops(source, settings)}
+    written = "".join(value.data for value in templates.values() if value.item_type is None)
+    if "bos_token" in written:
+        used.add(source.ids.get(settings.token_text("bos") or "", 0))
+    beyond = {token_id: text for token_id, text in sorted(source.texts.items()) if token_id >= rows}
+    if needed := [repr(text) for n, text in beyond.items() if n not in added or n in used or text in written]:
+        configured = "no size" if settings.vocab_size is None else f"{settings.vocab_size:,}"
+        raise GgufkitError(
+            f"{source.path} has {source.size:,} tokens, config.json gives {configured}, and the embedding has "
+            f"{rows:,} rows. These tokens have no row and are needed: {listing(needed)}.",
+            "Use the tokenizer that the model was trained with, or resize the model's embedding to fit.",
+        )
+    reporter.note(
+        f"The embedding has {rows:,} rows for {source.size:,} tokens. "
+        f"Nothing needs the rest, which are left out: {listing([*beyond.values()])}."
+    )
+
+
+def _name_for(source: Source, name: str, size: int, reporter: Reporter) -> str:
+    """llama.cpp strips whitespace after special tokens if, and only if, the model is named like Phi-3."""
+    affected = [token for token in source.added if token.text not in names.PHI3_UNSTRIPPED]
+    loads = all(source.ids.get(text, size) < size for text in names.PHI3_REQUIRED)
+    strips = loads and 2 * sum(token.rstrip for token in affected) > len(affected)
+    if strips == bool(names.PHI3_NAME.search(name)):
+        return name
+    changed = f"{name} (phi3 tokenizer)".lstrip() if strips else names.PHI3_NAME.sub(r"\1 \2", name)
+    reporter.note(
+        f"The model is named {changed!r}: llama.cpp strips whitespace after special tokens when a name "
+        f"holds phi-3 or phi3, and this tokenizer {'does too' if strips else 'does not'}."
+    )
+    return changed
+
+
+def _self_check(source: Source, metadata: Metadata, options: VocabOptions, reporter: Reporter) -> None:
+    if source.kind == "bpe" and options.pre and options.pre not in RULE_NAMED:
+        reporter.warn(f"Token ids are not checked, because ggufkit cannot rebuild --pre {options.pre}.")
+        return
+    tokenizer = load_tokenizer(metadata)
+    parity = compare(source, partial(tokenizer.encode, parse_special=True), len(tokenizer))
+    if parity.faults:
+        error = problems_error(
+            f"llama.cpp would not tokenize as {source.path} does "
+            f"({parity.differing} of {parity.compared} probes differ)",
+            [str(fault) for fault in parity.faults],
+            "--allow-tokenizer-mismatch converts it all the same.",
+        )
+        if not options.allow_mismatch:
+            raise error
+        reporter.warn(error.message)
+    for warning in parity.warnings:
+        reporter.warn(warning)

@@ -1,0 +1,122 @@
+"""Chat templates: which ones a folder has, and what they render."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, NoReturn
+
+from ggufkit.format.metadata import Metadata, ValueType, string, strings
+from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.progress import Reporter
+from ggufkit.runtime.text import read_text
+from ggufkit.vocab.names import KEY
+from ggufkit.vocab.settings import Settings, optional_json
+
+TEMPLATE_KEY = "tokenizer.chat_template"
+_TOKEN_VARIABLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep": "seperator"}
+_REPLY = "Reply4Probe"
+_SAMPLE_CHAT = ({"role": "user", "content": "Hello"}, {"role": "assistant", "content": _REPLY})
+
+
+def _named_templates(field: object) -> dict[str, str]:
+    """A `chat_template` field is one template, a list of named ones, or a table of them."""
+    if isinstance(field, list):
+        field = {entry.get("name"): entry.get("template") for entry in field if isinstance(entry, dict)}
+    table = field if isinstance(field, dict) else {"default": field}
+    return {
+        name: text for name, text in table.items() if isinstance(name, str) and isinstance(text, str) and text
+    }
+
+
+def template_metadata(settings: Settings, reporter: Reporter) -> Metadata:
+    """As in transformers, template files replace whatever tokenizer_config.json holds."""
+    folder = settings.folder
+    files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    if (main := folder / "chat_template.jinja").exists():
+        files["default"] = main
+    configured = _named_templates(settings.tokenizer.get("chat_template"))
+    templates = _named_templates({name: read_text(path, reporter) for name, path in files.items()})
+    if templates and configured and templates != configured:
+        reporter.note(
+            "Using the chat template files, as transformers does, not tokenizer_config.json's template."
+        )
+    templates = templates or configured
+    templates = templates or _named_templates(
+        optional_json(folder / "chat_template.json").get("chat_template")
+    )
+    metadata = Metadata()
+    if default := templates.pop("default", None):
+        metadata[TEMPLATE_KEY] = string(default)
+    elif templates:
+        reporter.warn(f"No chat template in {folder} is named default, so llama.cpp will use one of its own.")
+    if named := {re.sub("[^A-Za-z0-9]", "_", name): text for name, text in templates.items()}:
+        metadata |= {f"{TEMPLATE_KEY}.{name}": string(text) for name, text in named.items()}
+        metadata["tokenizer.chat_templates"] = strings(named)
+    return metadata
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise ValueError(message)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+@lru_cache(maxsize=4)
+def _compiled(template: str) -> Any:
+    from jinja2.ext import Extension, loopcontrols
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    class Generation(Extension):
+        """`{% generation %}` marks the assistant's text for training, and renders as its body."""
+
+        tags = {"generation"}  # noqa: RUF012
+
+        def parse(self, parser: Any) -> Any:
+            next(parser.stream)
+            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
+    return environment.from_string(template)
+
+
+def render_chat(
+    metadata: Metadata, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = False
+) -> str:
+    """The conversation as the file's default template writes it, special tokens included."""
+    template = metadata.optional(TEMPLATE_KEY, str)
+    if not template:
+        raise GgufkitError("The model has no chat template.")
+    tokens = metadata.array(KEY + "tokens", ValueType.STRING)
+    ids = {name: metadata.scalar(f"{KEY}{role}_token_id", int, -1) for name, role in _TOKEN_VARIABLES.items()}
+    variables = {f"{name}_token": tokens[n] for name, n in ids.items() if 0 <= n < len(tokens)}
+    try:
+        return str(
+            _compiled(template).render(
+                messages=list(messages),
+                tools=None,
+                documents=None,
+                add_generation_prompt=add_generation_prompt,
+                **variables,
+            )
+        )
+    except Exception as error:  # a template is a program, and can fail in any way
+        raise GgufkitError(f"The chat template cannot be rendered: {error}") from error
+
+
+def sample_prompt(metadata: Metadata) -> str:
+    return render_chat(metadata, _SAMPLE_CHAT[:1], add_generation_prompt=True)
+
+
+def after_reply(metadata: Metadata) -> str:
+    """What the template writes after the assistant's last words."""
+    _, reply, rest = render_chat(metadata, _SAMPLE_CHAT).rpartition(_REPLY)
+    return rest.strip() if reply else ""

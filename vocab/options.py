@@ -1,0 +1,60 @@
+"""What a user can say about a vocabulary. Light enough for the command line to import."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ggufkit.runtime.errors import GgufkitError
+
+Kind = Literal["spm", "bpe", "unigram", "wordpiece"]
+
+GGUF_MODELS: dict[Kind, str] = {"spm": "llama", "bpe": "gpt2", "unigram": "t5", "wordpiece": "bert"}
+KIND_NAMES: dict[Kind, str] = {
+    "spm": "SentencePiece BPE",
+    "bpe": "byte-level BPE",
+    "unigram": "Unigram",
+    "wordpiece": "WordPiece",
+}
+TOKENIZER_FILES: tuple[str, ...] = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "spiece.model",
+    "vocab.json",
+    "merges.txt",
+    "vocab.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+)
+# The legacy converter's `hfft` asks for tokenizer.json, which detection prefers anyway.
+_SPELLINGS: dict[str, Kind | None] = {"auto": None, "hfft": None} | {
+    spelling: kind for kind, model in GGUF_MODELS.items() for spelling in (kind, model)
+}
+
+
+@dataclass(frozen=True)
+class VocabOptions:
+    """The flags --vocab-type, --pre and --allow-tokenizer-mismatch."""
+
+    vocab_type: str | None = None
+    pre: str | None = None
+    allow_mismatch: bool = False
+
+    def __post_init__(self) -> None:
+        if unknown := [name for name in self._names() if name not in _SPELLINGS]:
+            raise GgufkitError(
+                f"There is no vocabulary type named {unknown[0]!r}.",
+                f"--vocab-type takes {', '.join(GGUF_MODELS)}.",
+                usage=True,
+            )
+
+    @property
+    def kind(self) -> Kind | None:
+        """None leaves it to detection, as does the legacy converter's list of types to try."""
+        kinds = {_SPELLINGS[name] for name in self._names()}
+        return kinds.pop() if len(kinds) == 1 else None
+
+    def _names(self) -> list[str]:
+        return [name.strip() for name in self.vocab_type.lower().split(",")] if self.vocab_type else []

@@ -1,0 +1,108 @@
+"""llama.cpp's tokenizer, rebuilt from GGUF metadata alone."""
+
+import numpy as np
+from gguf import TokenType
+from tokenizers import decoders
+
+from ggufkit.format.metadata import Metadata, ValueType
+from ggufkit.runtime.errors import GgufkitError
+from ggufkit.vocab import engines
+from ggufkit.vocab.names import BYTE_PIECES, KEY, SPACE
+from ggufkit.vocab.split_rules import NOT_REBUILT, RULE_NAMED, SplitRule
+from ggufkit.vocab.stored import StoredVocabulary
+
+
+class Tokenizer:
+    """`stop_ids` are the tokens at which llama.cpp ends generation."""
+
+    def __init__(self, vocabulary: StoredVocabulary, engine: engines.Engine, byte_level: bool) -> None:
+        self._vocabulary, self._engine, self._byte_level = vocabulary, engine, byte_level
+        self.bos_id = vocabulary.roles.get("bos")
+        self.eos_id = vocabulary.roles.get("seperator" if vocabulary.model == "bert" else "eos")
+        self.adds_bos, self.adds_eos = vocabulary.adds_bos, vocabulary.adds_eos
+        self.stop_ids = vocabulary.stop_ids
+
+    def __len__(self) -> int:
+        return len(self._vocabulary.tokens)
+
+    def encode(self, text: str, *, add_special: bool = True, parse_special: bool = False) -> list[int]:
+        """`add_special` adds BOS and EOS if the file asks; `parse_special` matches control tokens in text."""
+        try:
+            text.encode()
+        except UnicodeError as error:
+            raise GgufkitError(f"The text is not valid Unicode at character {error.start + 1:,}.") from error
+        parts = self._vocabulary.partition(text, parse_special)
+        encoded = iter(self._engine([part for part in parts if isinstance(part, str)]))
+        ids = self._added(self.bos_id, "BOS") if add_special and self.adds_bos else []
+        for part in parts:
+            ids += next(encoded) if isinstance(part, str) else [part]
+        return ids + self._added(self.eos_id, "EOS") if add_special and self.adds_eos else ids
+
+    def piece(self, token_id: int) -> str:
+        """The token as the file stores it."""
+        return self._vocabulary.tokens[token_id]
+
+    def text(self, token_id: int) -> str:
+        """The token as it reads. Part of a character shows as U+FFFD."""
+        piece, kind = self.piece(token_id), self._vocabulary.types[token_id]
+        if kind == TokenType.BYTE and piece in BYTE_PIECES:
+            return bytes([BYTE_PIECES.index(piece)]).decode(errors="replace")
+        if kind != TokenType.NORMAL:
+            return "" if kind == TokenType.UNUSED else piece
+        return str(decoders.ByteLevel().decode([piece])) if self._byte_level else piece.replace(SPACE, " ")
+
+    @staticmethod
+    def _added(token_id: int | None, role: str) -> list[int]:
+        if token_id is None:
+            raise GgufkitError(f"The file asks for {role} to be added and names no such token.")
+        return [token_id]
+
+
+def load_tokenizer(metadata: Metadata) -> Tokenizer:
+    stored = StoredVocabulary(metadata)
+    byte_level = False
+    if stored.model == "llama":
+        prefix = stored.flag("add_space_prefix", True)
+        engine = engines.sentencepiece_engine(stored.ids, stored.scores(), prefix)
+    elif stored.model in ("gpt2", "gemma4"):
+        rule = split_rule(stored.pre or "default")
+        merges = metadata.array(KEY + "merges", ValueType.STRING)
+        engine, byte_level = (
+            engines.merge_engine(stored.ids, merges, rule, len(stored.tokens)),
+            rule.byte_level,
+        )
+    elif stored.model == "t5":
+        charsmap = metadata.get(KEY + "precompiled_charsmap")
+        engine = engines.unigram_engine(
+            stored.tokens,
+            stored.types,
+            stored.scores(),
+            _unknown_id(stored),
+            np.asarray(charsmap.data).tobytes() if charsmap else b"",
+            stored.flag("add_space_prefix", False),
+            stored.flag("remove_extra_whitespaces", False),
+        )
+    elif stored.model == "bert":
+        engine = engines.wordpiece_engine(stored.ids, stored.tokens[_unknown_id(stored)])
+    else:
+        raise GgufkitError(
+            f"The file's vocabulary is of the kind {stored.model!r}, which ggufkit cannot rebuild.",
+            "It rebuilds llama, gpt2, gemma4, t5 and bert. llama-tokenize can tokenize with this file.",
+        )
+    return Tokenizer(stored, engine, byte_level)
+
+
+def split_rule(name: str) -> SplitRule:
+    if name in RULE_NAMED:
+        return RULE_NAMED[name]
+    cause = "ggufkit cannot rebuild" if name in NOT_REBUILT else "llama.cpp build 9222 does not know"
+    raise GgufkitError(
+        f"{KEY}pre is {name!r}, a split rule that {cause}.",
+        "llama-tokenize, from a build that has the rule, can tokenize with this file.",
+    )
+
+
+def _unknown_id(stored: StoredVocabulary) -> int:
+    if "unknown" not in stored.roles:
+        raise GgufkitError(f"The file has no {KEY}unknown_token_id, which its kind of vocabulary needs.")
+    return stored.roles["unknown"]
