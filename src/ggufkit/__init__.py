@@ -1,1 +1,56 @@
-"""Convert, calibrate and quantize language models into GGUF files for llama.cpp."""
+"""Convert, calibrate and quantize language models into GGUF files for llama.cpp.
+
+The names in `__all__` are the public API. Every submodule is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ggufkit.api.calibration import Calibration
+    from ggufkit.api.conversion import convert_model
+    from ggufkit.api.importance import compute_imatrix
+    from ggufkit.api.inspection import FileInfo, inspect_file
+    from ggufkit.api.quantization import quantize_model
+    from ggufkit.api.results import ImatrixFile, ModelFile
+    from ggufkit.runtime.errors import GgufkitError
+    from ggufkit.runtime.progress import Note, Progress
+    from ggufkit.vocab.options import VocabOptions
+
+__all__ = [
+    "Calibration",
+    "FileInfo",
+    "GgufkitError",
+    "ImatrixFile",
+    "ModelFile",
+    "Note",
+    "Progress",
+    "VocabOptions",
+    "compute_imatrix",
+    "convert_model",
+    "inspect_file",
+    "quantize_model",
+]
+
+# Each name is imported on first use, so that `gguf --help` loads none of them.
+_HOMES = {
+    "Calibration": "api.calibration",
+    "FileInfo": "api.inspection",
+    "GgufkitError": "runtime.errors",
+    "ImatrixFile": "api.results",
+    "ModelFile": "api.results",
+    "Note": "runtime.progress",
+    "Progress": "runtime.progress",
+    "VocabOptions": "vocab.options",
+    "compute_imatrix": "api.importance",
+    "convert_model": "api.conversion",
+    "inspect_file": "api.inspection",
+    "quantize_model": "api.quantization",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'ggufkit' has no attribute {name!r}")
+        return getattr(import_module(f"ggufkit.{_HOMES[name]}"), name)

@@ -1,1 +1,73 @@
+"""The `gguf` command: a thin shell over the public functions, and the only code that prints."""
 
+import io
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from ggufkit.cli.convert import convert
+from ggufkit.cli.imatrix import imatrix
+from ggufkit.cli.inspect import inspect
+from ggufkit.cli.pasted import PastedCommand
+from ggufkit.cli.quantize import quantize
+from ggufkit.cli.terminal import show_error
+from ggufkit.runtime.errors import GgufkitError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for command in (quantize, convert, imatrix, inspect):
+    app.command(cls=PastedCommand)(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"ggufkit {version('ggufkit')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _program(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Convert, calibrate and quantize language models into GGUF files for llama.cpp.
+
+    \b
+    Example:
+      gguf quantize HuggingFaceTB/SmolLM2-135M-Instruct Q4_K_M --calibrate
+    """
+
+
+def run(arguments: list[str]) -> int:
+    """Run one command line, and give its exit status."""
+    try:
+        app(arguments, prog_name="gguf")
+    except SystemExit as ending:
+        return ending.code if isinstance(ending.code, int) else int(ending.code is not None)
+    except GgufkitError as error:
+        show_error(str(error))
+        return 2 if error.usage else 1
+    except OSError as error:
+        show_error(f"{error.filename}: {error.strerror}." if error.filename else f"{error}.")
+        return 1
+    except MemoryError:
+        show_error("The machine ran out of memory.\nUse fewer --chunks or fewer --threads.")
+        return 1
+    return 0
+
+
+def main() -> None:
+    # Unwinding, as Ctrl-C does, removes the temporary file.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a console may lack a model's script
+    sys.exit(run(sys.argv[1:]))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, quants
+from gguf import GGML_QUANT_SIZES, LlamaFileType, quants
 from gguf import GGMLQuantizationType as TensorType
 from numpy.typing import NDArray
 
@@ -26,6 +26,12 @@ FLOAT_TYPES = (TensorType.F32, TensorType.F16, TensorType.BF16)
 
 def block_length(tensor_type: TensorType) -> int:
     return BLOCK_SIZES[tensor_type][0]
+
+
+def file_type_name(number: int) -> str:
+    """The preset that a `general.file_type` stands for."""
+    names = {int(kind): kind.name.partition("_")[2] for kind in LlamaFileType}
+    return names.get(number) or f"type {number}"
 
 
 def decode(data: Bytes, tensor_type: TensorType) -> Floats:

@@ -16,13 +16,12 @@ _SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
 
 
 def read_model(path: Path) -> Model:
-    return join_shards(read_shards(path))
+    return join_shards(read_shards(read_header(path)))
 
 
-def read_shards(path: Path) -> list[Header]:
-    """The header of `path`, and of the other shards if it is the first of a set."""
-    first = read_header(path)
-    count = first.metadata.scalar("split.count", int, 1)
+def read_shards(first: Header) -> list[Header]:
+    """That header, and those of the other shards if it begins a set."""
+    path, count = first.path, first.metadata.scalar("split.count", int, 1)
     if count <= 1:
         return [first]
     name = SHARD_NAME.fullmatch(path.name)

@@ -37,6 +37,9 @@ class Reporter:
     def warn(self, text: str) -> None:
         self._send(Note(text, warning=True))
 
+    def progress(self, task: str, done: int, total: int) -> None:
+        self._send(Progress(task, done, total))
+
     def task(self, name: str, total: int) -> Callable[[int], None]:
         """Start a task, and return the function that advances it."""
         done = 0
@@ -44,7 +47,7 @@ class Reporter:
         def advance(amount: int) -> None:
             nonlocal done
             done += amount
-            self._send(Progress(name, done, total))
+            self.progress(name, done, total)
 
         advance(0)
         return advance

@@ -1,0 +1,61 @@
+"""The statistic itself: for each weight matrix, the squares of its inputs, summed for each column."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggufkit.format.model import Floats
+from ggufkit.runtime.errors import GgufkitError
+
+
+@dataclass(frozen=True)
+class Entry:
+    sums: NDArray[np.float64]  # [expert, column]; a dense matrix is one expert
+    counts: NDArray[np.int64]  # tokens, for each expert
+
+    def means(self) -> Floats:
+        """An expert that no token reached gets equal weights."""
+        counts = self.counts[:, None]
+        return np.where(counts > 0, self.sums / counts.clip(min=1), 1).astype(np.float32)
+
+    def by_expert(self, experts: int) -> "Entry":
+        """The legacy format runs experts together under one count. This parts them again."""
+        if len(self.counts) != 1:
+            return self
+        return Entry(self.sums.reshape(experts, -1), self.counts.repeat(experts))
+
+
+@dataclass(frozen=True)
+class Imatrix:
+    entries: dict[str, Entry]
+    datasets: tuple[str, ...]
+    chunk_count: int
+    chunk_size: int
+    fingerprint: str | None = None  # of the model, if the file records it
+
+
+def merge(parts: Sequence[Imatrix]) -> Imatrix:
+    """The matrix of all the parts' text together, in chunks of the last part's size."""
+    entries: dict[str, Entry] = {}
+    for part in parts:
+        for name, entry in part.entries.items():
+            if earlier := entries.get(name):
+                experts = max(len(earlier.counts), len(entry.counts))
+                if earlier.sums.size != entry.sums.size or entry.sums.size % experts:
+                    raise GgufkitError(
+                        f"The matrices are of different models: their entries for {name} differ in size."
+                    )
+                earlier, entry = earlier.by_expert(experts), entry.by_expert(experts)
+                entry = Entry(earlier.sums + entry.sums, earlier.counts + entry.counts)
+            entries[name] = entry
+    chunk_size = parts[-1].chunk_size
+    fingerprints = {part.fingerprint for part in parts} - {None}
+    return Imatrix(
+        entries,
+        datasets=tuple(dict.fromkeys(dataset for part in parts for dataset in part.datasets)),
+        chunk_count=round(sum(part.chunk_count * part.chunk_size for part in parts) / chunk_size),
+        chunk_size=chunk_size,
+        fingerprint=fingerprints.pop() if len(fingerprints) == 1 else None,
+    )

@@ -1,0 +1,117 @@
+"""Encoding rows in a block type, in three separable stages: fit scales, round to codes, pack."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from ggufkit.format.model import Bytes, Floats, TensorType, decode
+from ggufkit.quantize.grids import GRIDS, Grid
+from ggufkit.quantize.kernels.affine import fit_affine
+from ggufkit.quantize.kernels.bits import look_up
+from ggufkit.quantize.kernels.lanes import LANES
+from ggufkit.quantize.kernels.rounding import round_to_grid
+from ggufkit.quantize.kernels.symmetric import fit_symmetric
+from ggufkit.quantize.packing import Fields, pack
+
+# A column that calibration never excited may still matter on other text.
+_LEAST_IMPORTANCE = 1e-6
+
+
+@dataclass(frozen=True)
+class Scales:
+    """Exactly storable values, as [group, row] and [block, row]. Rows are padded to whole tiles."""
+
+    steps: Floats
+    offsets: Floats
+    units: Floats
+    offset_units: Floats
+
+
+@cache
+def _all_values(tensor_type: TensorType) -> Floats:
+    return decode(np.arange(2**16, dtype=np.uint16).view(np.uint8), tensor_type)
+
+
+def widen(stored: Bytes, tensor_type: TensorType) -> Floats:
+    """`decode`, several times faster for 16-bit floats."""
+    if tensor_type not in (TensorType.F16, TensorType.BF16):
+        return np.ascontiguousarray(decode(stored, tensor_type))
+    rows = np.empty((len(stored), stored.shape[1] // 2), np.float32)
+    look_up(_all_values(tensor_type), stored.view(np.uint16).reshape(-1), rows.reshape(-1))
+    return rows
+
+
+def _group_shares(importance: Floats, group_length: int) -> Floats:
+    """Importance as each column's share of its group, which keeps the kernels' sums in range."""
+    groups = importance.reshape(-1, group_length).astype(np.float64)
+    groups = np.maximum(groups, _LEAST_IMPORTANCE * groups.max(axis=1, keepdims=True).clip(min=1e-100))
+    return np.asarray(groups / groups.sum(axis=1, keepdims=True), np.float32).reshape(-1)
+
+
+def fit_scales(rows: Floats, grid: Grid, importance: Floats | None) -> Scales:
+    """Minimise Σ importance × error², with one importance for each column."""
+    shares = _group_shares(
+        np.ones(rows.shape[1], np.float32) if importance is None else importance, grid.group_length
+    )
+    groups, padded_rows = rows.shape[1] // grid.group_length, len(rows) + -len(rows) % LANES
+    steps, offsets = np.zeros((2, groups, padded_rows), np.float32)
+    units, offset_units = np.zeros((2, groups // grid.group_count, padded_rows), np.float32)
+    shape = grid.group_length, grid.group_count, grid.scale_limit
+    if grid.has_offset:
+        fit_affine(
+            rows,
+            shares,
+            *shape,
+            len(grid.levels) - 1,
+            grid.candidates,
+            1,
+            steps,
+            offsets,
+            units,
+            offset_units,
+        )
+    else:
+        fit_symmetric(rows, shares, *shape, grid.levels, grid.boundaries, grid.candidates, steps, units)
+    return (
+        Scales(steps, offsets, units, offset_units)
+        if grid.scale_limit
+        else Scales(steps, offsets, steps, offsets)
+    )
+
+
+def round_rows(rows: Floats, grid: Grid, scales: Scales) -> Bytes:
+    codes = np.empty(rows.shape, np.uint8)
+    round_to_grid(rows, scales.steps, scales.offsets, grid.levels, grid.boundaries, codes)
+    return codes
+
+
+def grid_values(codes: Bytes, grid: Grid, scales: Scales) -> Floats:
+    """What the first `len(codes)` rows are meant to decode to."""
+    steps, offsets = (values.T[: len(codes), :, None] for values in (scales.steps, scales.offsets))
+    levels = grid.levels[codes].reshape(len(codes), -1, grid.group_length)
+    return np.asarray(levels * steps - offsets).reshape(codes.shape)
+
+
+def pack_rows(codes: Bytes, tensor_type: TensorType, scales: Scales) -> Bytes:
+    grid, row_count = GRIDS[tensor_type], len(codes)
+
+    def halves(units: Floats) -> Bytes:
+        return units[:, :row_count].T.astype(np.float16, order="C").reshape(-1, 1).view(np.uint8)
+
+    def multiples(values: Floats, units: Floats) -> Bytes:
+        ratios = (
+            values.reshape(len(units), grid.group_count, -1)
+            / np.where(units == 0, np.float32(1), units)[:, None]
+        )
+        integers = np.rint(ratios).astype(np.int8).transpose(2, 0, 1)[:row_count]
+        return np.asarray(integers).reshape(-1, grid.group_count).view(np.uint8)
+
+    fields = Fields(
+        codes=codes.reshape(-1, grid.group_length * grid.group_count),
+        d=halves(scales.units),
+        dmin=halves(scales.offset_units),
+        scales=multiples(scales.steps, scales.units),
+        mins=multiples(scales.offsets, scales.offset_units),
+    )
+    return pack(tensor_type, fields).reshape(row_count, -1)

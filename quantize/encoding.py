@@ -1,0 +1,67 @@
+"""One encoding job: stored rows, their importance and a type give bytes."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ggufkit.format.model import FLOAT_TYPES, Bytes, Floats, TensorInfo, TensorType, decode
+from ggufkit.quantize.floats import cast, cast_plainly, peak_magnitude
+from ggufkit.quantize.grids import GRIDS, HALF_MAX
+from ggufkit.runtime.errors import GgufkitError
+
+WRITABLE_TYPES = (*FLOAT_TYPES, *GRIDS)
+_REACH = {TensorType.F16: HALF_MAX, TensorType.BF16: 3.38e38} | {
+    kind: grid.reach for kind, grid in GRIDS.items()
+}
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """`intended` is what the first rows must read back as: float32 values, or the bytes of a copy."""
+
+    data: Bytes
+    intended: Floats | Bytes
+
+
+def encode_rows(
+    source: TensorInfo,
+    stored: Bytes,
+    target: TensorType,
+    importance: Floats | None = None,
+    sample_rows: int = 0,
+) -> Encoded:
+    """Encode some rows of `source`, refusing values that the target would not hold."""
+    kind = source.type
+    if kind is not target and kind not in FLOAT_TYPES:
+        stored, kind = np.ascontiguousarray(decode(stored, kind)).view(np.uint8), TensorType.F32
+    if kind in FLOAT_TYPES:
+        _check_range(source.name, peak_magnitude(stored, kind), target)
+    if kind is target:
+        return Encoded(stored, stored[:sample_rows].copy())
+    if target in FLOAT_TYPES:
+        sample = (
+            decode(cast_plainly(stored[:sample_rows], kind, target), target) if sample_rows else stored[:0]
+        )
+        return Encoded(cast(stored, kind, target), sample)
+
+    from ggufkit.quantize import blocks  # imports Numba
+
+    rows, grid = blocks.widen(stored, kind), GRIDS[target]
+    scales = blocks.fit_scales(rows, grid, importance)
+    codes = blocks.round_rows(rows, grid, scales)
+    sample = blocks.grid_values(codes[:sample_rows], grid, scales) if sample_rows else rows[:0].copy()
+    return Encoded(blocks.pack_rows(codes, target, scales), sample)
+
+
+def _check_range(name: str, peak: float, target: TensorType) -> None:
+    if not math.isfinite(peak):
+        raise GgufkitError(
+            f"The tensor {name} holds {'NaN' if math.isnan(peak) else 'an infinite value'}.",
+            "The source model is broken: any file made from it would give nonsense.",
+        )
+    if peak > _REACH.get(target, math.inf):
+        raise GgufkitError(
+            f"The tensor {name} holds the value {peak:.6g}, and {target.name} reaches only {_REACH[target]:.6g}.",
+            "Store it as bf16 or f32: `--outtype bf16` when converting, or `--tensor-type` when quantizing.",
+        )

@@ -1,0 +1,1 @@
+"""The Numba code. Importing any module here imports Numba."""

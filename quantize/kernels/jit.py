@@ -1,0 +1,32 @@
+"""The decorators that compile kernels and their helpers."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from numba import njit
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_OPTIONS = {"nogil": True, "error_model": "numpy"}
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:12]
+
+
+def kernel(function: Function) -> Function:
+    """A function that Python calls. It is compiled on first use and cached on disk."""
+    # Numba's cache notices edits to the kernel's own file only, not to helpers in other files.
+    # It names its entries after the function, so the name carries a digest of them all.
+    function.__qualname__ += f"_{_DIGEST}"
+    try:
+        return cast(Function, njit(cache=True, **_OPTIONS)(function))
+    except RuntimeError:  # neither the package's folder nor the user's cache can be written
+        return cast(Function, njit(**_OPTIONS)(function))
+
+
+def helper(function: Function) -> Function:
+    """A function that only kernels call. It is inlined, so its vectors stay in registers."""
+    return cast(
+        Function, njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    )

@@ -1,0 +1,90 @@
+"""The scale search for types that store a weight as step × level."""
+
+import numpy as np
+
+from ggufkit.format.model import Floats
+from ggufkit.quantize.kernels.jit import helper, kernel
+from ggufkit.quantize.kernels.lanes import LANES, Lanes, load, magnitude, rint, splat, store, where
+from ggufkit.quantize.kernels.tiles import clamp, load_tile, nearest_level, reciprocal, to_half, to_unit
+
+
+@helper
+def _signed_peak(values: Floats, first: int, count: int) -> Lanes:
+    peak = splat(0.0)
+    for index in range(first, first + count):
+        x = load(values, index * LANES)
+        peak = where(magnitude(x) > magnitude(peak), x, peak)
+    return peak
+
+
+@helper
+def _storable(step: Lanes, unit: Lanes, per_unit: Lanes, scale_limit: int) -> Lanes:
+    if scale_limit == 0:
+        return to_half(step)
+    return unit * clamp(rint(step * per_unit), -scale_limit, scale_limit - 1)
+
+
+@helper
+def _sums(
+    tile: Floats, importance: Floats, start: int, stop: int, step: Lanes, levels: Floats, boundaries: Floats
+) -> tuple[Lanes, Lanes]:
+    """Round a group with this step, and give Σ w·q·x and Σ w·q²."""
+    inverse, qx, qq = reciprocal(step), splat(0.0), splat(0.0)
+    low, high = levels[0], levels[len(levels) - 1]
+    for column in range(start, stop):
+        x = load(tile, column * LANES)
+        q = (
+            nearest_level(x * inverse, levels, boundaries)
+            if len(boundaries)
+            else clamp(rint(x * inverse), low, high)
+        )
+        wq = q * importance[np.uintp(column)]
+        qx, qq = qx + wq * x, qq + wq * q
+    return qx, qq
+
+
+@kernel
+def fit_symmetric(
+    rows: Floats,
+    importance: Floats,
+    group_length: int,
+    group_count: int,
+    scale_limit: int,
+    levels: Floats,
+    boundaries: Floats,
+    peak_levels: Floats,
+    steps: Floats,
+    units: Floats,
+) -> None:
+    """Fill `steps` [group, row] and `units` [block, row].
+
+    Each candidate puts the group's largest weight on one of `peak_levels`. One rounding gives the
+    sums from which both the least-squares step and its error follow, and that error is taken after
+    the step is made storable, so the winner is the best in the file and not only in theory.
+    """
+    length, stride = group_length * group_count, steps.shape[1]
+    tile = np.empty(length * LANES, np.float32)
+    peaks = np.empty(group_count * LANES, np.float32)
+    for row in range(0, len(rows), LANES):
+        for block in range(rows.shape[1] // length):
+            load_tile(rows, row, block * length, length, tile)
+            block_importance = importance[block * length :]
+            for group in range(group_count):
+                store(peaks, group * LANES, _signed_peak(tile, group * group_length, group_length))
+            # The largest group takes the most negative integer scale, which has no positive twin.
+            unit = to_unit(_signed_peak(peaks, 0, group_count) / (peak_levels[0] * -max(scale_limit, 1)))
+            per_unit = reciprocal(unit)
+            store(units, block * stride + row, unit)
+            for group in range(group_count):
+                start, peak = group * group_length, load(peaks, group * LANES)
+                best_step, best_gain = splat(0.0), splat(0.0)
+                for level in peak_levels:
+                    step = _storable(peak * (1 / level), unit, per_unit, scale_limit)
+                    qx, qq = _sums(
+                        tile, block_importance, start, start + group_length, step, levels, boundaries
+                    )
+                    step = _storable(qx * reciprocal(qq), unit, per_unit, scale_limit)
+                    gain = step * (qx + qx - step * qq)
+                    better = gain > best_gain
+                    best_step, best_gain = where(better, step, best_step), where(better, gain, best_gain)
+                store(steps, (block * group_count + group) * stride + row, best_step)

@@ -1,0 +1,86 @@
+"""Carrying out a plan: stream each tensor through its encoder on all cores, then read the file back."""
+
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from ggufkit.format.model import Bytes, Floats, Model, Tensor, TensorType, decode
+from ggufkit.format.rules import model_problems
+from ggufkit.format.writer import Writer
+from ggufkit.quantize.encoding import encode_rows
+from ggufkit.quantize.plan import Plan
+from ggufkit.runtime.output import Output
+from ggufkit.runtime.progress import Reporter
+from ggufkit.runtime.threads import in_order
+
+# Large enough to hide Python's share of a job, small enough to stay in the processor's cache.
+_JOB_WEIGHTS = 1 << 20
+_SAMPLE_ROWS = 2
+
+Importance = Mapping[str, Floats]  # [expert, column], by tensor name
+
+
+@dataclass(frozen=True)
+class _Job:
+    source: Tensor
+    target: TensorType
+    start: int
+    stop: int
+    importance: Floats | None
+    sampled: bool
+
+
+@dataclass(frozen=True)
+class _Sample:
+    name: str
+    start: int
+    intended: Floats | Bytes
+
+    def reads_back(self, written: Model) -> bool:
+        tensor = written.tensors[self.name]
+        stored = tensor.read(self.start, self.start + len(self.intended))
+        if self.intended.dtype == np.uint8:
+            return np.array_equal(stored, self.intended)
+        # The decoder may multiply in another order, which moves the last bit.
+        tolerance = 1e-6 * np.abs(self.intended).max()
+        return bool((np.abs(decode(stored, tensor.type) - self.intended) <= tolerance).all())
+
+
+def _jobs(plan: Plan, importance: Importance) -> Iterator[_Job]:
+    for choice in plan.choices:
+        source, columns = choice.source, importance.get(choice.source.name)
+        ranges = list(source.row_ranges(_JOB_WEIGHTS))
+        for index, (start, stop) in enumerate(ranges):
+            expert = start * source.matrix_count // source.row_count
+            sampled = index in (0, len(ranges) // 2, len(ranges) - 1)
+            yield _Job(
+                source, choice.type, start, stop, None if columns is None else columns[expert], sampled
+            )
+
+
+def write_plan(
+    plan: Plan, importance: Importance, output: Output, threads: int, reporter: Reporter, task: str
+) -> None:
+    samples: list[_Sample] = []
+
+    def run(job: _Job) -> int:
+        stored = job.source.read(job.start, job.stop)
+        encoded = encode_rows(job.source, stored, job.target, job.importance, _SAMPLE_ROWS * job.sampled)
+        writer.put(job.source.name, job.start, encoded.data)
+        if job.sampled:
+            samples.append(_Sample(job.source.name, job.start, encoded.intended))
+        return (job.stop - job.start) * job.source.row_length
+
+    def problems(written: Model) -> list[str]:
+        wrong = dict.fromkeys(sample.name for sample in samples if not sample.reads_back(written))
+        unreadable = [f"{name} does not read back as it was encoded" for name in wrong]
+        return model_problems(written.metadata, written.tensors.values()) + unreadable[:5]
+
+    with Writer(output, plan.layout) as writer:
+        advance = reporter.task(task, sum(choice.source.weight_count for choice in plan.choices))
+        with ThreadPoolExecutor(threads) as pool:
+            for weights in in_order(pool, run, _jobs(plan, importance), ahead=4 * threads):
+                advance(weights)
+        writer.commit(problems)

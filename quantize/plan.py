@@ -1,0 +1,155 @@
+"""Fixing every tensor's type, and so the file's exact size, before anything is encoded."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from gguf import GGML_QUANT_VERSION
+
+from ggufkit.format.metadata import Metadata, Value, u32
+from ggufkit.format.model import FLOAT_TYPES, Model, Tensor, TensorInfo, TensorType, bits_per_weight
+from ggufkit.format.rules import model_problems
+from ggufkit.format.writer import Layout
+from ggufkit.quantize.overrides import Overrides
+from ggufkit.quantize.presets import Preset
+from ggufkit.quantize.recipe import Depth, Facts, Role, fitting_type, is_quantizable, mixed_type
+from ggufkit.runtime.errors import GgufkitError, listing, problems_error
+from ggufkit.runtime.progress import Reporter
+
+_LAYER = re.compile(r"blk\.(\d+)\.")
+
+
+@dataclass(frozen=True)
+class Choice:
+    source: Tensor
+    type: TensorType
+    reason: str
+    wanted: TensorType | None = None  # the type that its rows were too short for
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.type not in (*FLOAT_TYPES, self.source.type)
+
+    @property
+    def target(self) -> TensorInfo:
+        return TensorInfo(self.source.name, self.source.shape, self.type)
+
+
+@dataclass(frozen=True)
+class Plan:
+    preset: Preset
+    metadata: Metadata
+    choices: tuple[Choice, ...]
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.metadata, (choice.target for choice in self.choices))
+
+    def with_keys(self, keys: Mapping[str, Value]) -> "Plan":
+        return Plan(self.preset, Metadata({**self.metadata, **keys}), self.choices)
+
+
+def make_plan(
+    model: Model, preset: Preset, overrides: Overrides, has_imatrix: bool, reporter: Reporter
+) -> Plan:
+    _check_rules(model, preset, overrides, reporter)
+    facts = Facts.of(replace(model, metadata=Metadata({**model.metadata, **overrides.keys})), has_imatrix)
+    chosen = {choice.source.name: choice for choice in _choose(model, preset, overrides, facts)}
+    choices = tuple(chosen[name] for name in model.tensors)
+    lossy = [choice.source for choice in choices if choice.source.type not in (*FLOAT_TYPES, choice.type)]
+    if lossy and not overrides.allow_requantize:
+        raise GgufkitError(
+            f"The model is already quantized ({lossy[0].name} is {lossy[0].type.name}), and quantizing again adds to its loss.",
+            "Start from the 16-bit model, or pass --allow-requantize.",
+        )
+    _report_fallbacks(choices, reporter)
+    # An earlier matrix's record would no longer be true.
+    metadata = Metadata(
+        (key, value) for key, value in model.metadata.items() if not key.startswith("quantize.imatrix.")
+    )
+    metadata |= {
+        "general.quantization_version": u32(GGML_QUANT_VERSION),
+        "general.file_type": u32(preset.number),
+    }
+    metadata |= overrides.keys
+    if problems := model_problems(metadata, (choice.target for choice in choices)):
+        raise problems_error("llama.cpp would not load the result", problems)
+    return Plan(preset, metadata, choices)
+
+
+def _layer_of(name: str) -> int:
+    return int(match[1]) if (match := _LAYER.match(name)) else -1
+
+
+def _choose(model: Model, preset: Preset, overrides: Overrides, facts: Facts) -> Iterator[Choice]:
+    value_count = sum(Role.of(name) is Role.VALUES for name in model.tensors)
+    # As in llama-quantize, depth counts the tensors of a role that the preset itself decided.
+    decided: Counter[Role] = Counter()
+    mixed = preset.is_quantized and not overrides.pure
+    for name in sorted(model.tensors, key=lambda name: (_layer_of(name), name)):
+        tensor, role = model.tensors[name], Role.of(name)
+        if not is_quantizable(tensor):
+            yield Choice(tensor, tensor.type, "never quantized")
+            continue
+        if role is Role.OUTPUT and overrides.leave_output:
+            yield Choice(tensor, tensor.type, "--leave-output-tensor")
+            continue
+        if role is Role.EMBEDDING and overrides.embedding_type is not None:
+            wanted, reason = overrides.embedding_type, "--token-embedding-type"
+        elif role is Role.OUTPUT and overrides.output_type is not None:
+            wanted, reason = overrides.output_type, "--output-tensor-type"
+        elif not mixed:
+            wanted, reason = preset.base, "base type"
+        elif rule := next((rule for rule in overrides.rules if rule.pattern.search(name)), None):
+            wanted, reason = rule.type, f"--tensor-type {rule.pattern.pattern}"
+        elif role is Role.EMBEDDING and facts.tied and overrides.output_type is not None:
+            wanted, reason = overrides.output_type, "--output-tensor-type"
+        else:
+            index = _layer_of(name) if role is Role.DOWN and facts.experts > 1 else decided[role]
+            depth = Depth(index, value_count if role is Role.VALUES else facts.layers)
+            decided[role] += 1
+            wanted = mixed_type(preset, tensor, role, depth, facts)
+            reason = "base type" if wanted is preset.base else f"{preset.name} mix"
+        fitting = fitting_type(wanted, tensor.row_length)
+        if fitting is wanted:
+            yield Choice(tensor, wanted, reason)
+        else:
+            yield Choice(tensor, fitting, f"rows of {tensor.row_length} do not fit {wanted.name}", wanted)
+
+
+def _check_rules(model: Model, preset: Preset, overrides: Overrides, reporter: Reporter) -> None:
+    if not overrides.rules:
+        return
+    if overrides.pure or not preset.is_quantized:
+        reporter.warn(
+            f"--tensor-type has no effect with {'--pure' if overrides.pure else preset.name}, as in llama-quantize."
+        )
+        return
+    names = [name for name, tensor in model.tensors.items() if is_quantizable(tensor)]
+    idle = [rule.pattern.pattern for rule in overrides.rules if not any(map(rule.pattern.search, names))]
+    if len(idle) == len(overrides.rules):
+        raise GgufkitError(
+            f"No --tensor-type pattern matches a tensor that can be quantized: {listing(idle)}.",
+            "`gguf quantize --dry-run` lists the names.",
+        )
+    if idle:
+        reporter.warn(
+            f"These --tensor-type patterns match no tensor that can be quantized: {listing(idle, 50)}."
+        )
+
+
+def _report_fallbacks(choices: tuple[Choice, ...], reporter: Reporter) -> None:
+    if not (narrow := [choice for choice in choices if choice.wanted is not None]):
+        return
+    lengths = sorted({choice.source.row_length for choice in narrow})
+    swaps = sorted(
+        {f"{choice.type.name} for {choice.wanted.name}" for choice in narrow if choice.wanted is not None}
+    )
+    block = 32 if any(length % 32 for length in lengths) else 256
+    reporter.note(
+        f"The file will take {bits_per_weight(choice.target for choice in choices):.2f} bits a weight: "
+        f"rows of {listing(list(map(str, lengths)))} are not a multiple of {block}, "
+        f"so {len(narrow):,} tensors use a fallback type ({', '.join(swaps)})."
+    )

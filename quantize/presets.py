@@ -1,0 +1,65 @@
+"""llama-quantize's presets and tensor types, by the names and numbers that people type."""
+
+from dataclasses import dataclass
+
+from gguf import LlamaFileType
+
+from ggufkit.format.model import FLOAT_TYPES, TensorType, file_type_name
+from ggufkit.quantize.encoding import WRITABLE_TYPES
+from ggufkit.runtime.errors import GgufkitError
+
+
+@dataclass(frozen=True)
+class Preset:
+    name: str
+    number: int  # general.file_type
+    base: TensorType
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.base not in FLOAT_TYPES
+
+
+_NUMBERS = {file_type_name(kind): int(kind) for kind in LlamaFileType if kind is not LlamaFileType.GUESSED}
+_ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"} | {
+    str(n): name for name, n in _NUMBERS.items()
+}
+PRESETS = {
+    name: Preset(name, number, base)
+    for name, number in _NUMBERS.items()
+    for base in WRITABLE_TYPES
+    if name in (base.name, f"{base.name}_S", f"{base.name}_M", f"{base.name}_L")
+}
+
+
+def _canonical(text: str) -> str:
+    name = text.strip().upper()
+    return _ALIASES.get(name, name)
+
+
+def names_a_preset(text: str) -> bool:
+    """Whether llama-quantize would take this for a type, whether or not we write it."""
+    return _canonical(text) in (*_NUMBERS, "COPY")
+
+
+def find_preset(text: str) -> Preset:
+    name = _canonical(text)
+    if name in PRESETS:
+        return PRESETS[name]
+    choices = f"Choose one of {', '.join(PRESETS)}."
+    if names_a_preset(name):
+        way_out = f"Or pass a file from `gguf imatrix` to `llama-quantize --imatrix imatrix.gguf model.gguf {name}`."
+        raise GgufkitError(f"ggufkit does not write {name}.", f"{choices}\n{way_out}", usage=True)
+    raise GgufkitError(f"Unknown type {text!r}.", choices, usage=True)
+
+
+def find_tensor_type(text: str) -> TensorType:
+    name = text.strip().upper()
+    if name in TensorType.__members__ and TensorType[name] in WRITABLE_TYPES:
+        return TensorType[name]
+    cause = (
+        f"ggufkit does not write {name} tensors."
+        if name in TensorType.__members__
+        else f"Unknown tensor type {text!r}."
+    )
+    raise GgufkitError(cause, f"Choose one of {', '.join(kind.name for kind in WRITABLE_TYPES)}.", usage=True)

@@ -1,0 +1,101 @@
+"""Calibration, as both `compute_imatrix` and `quantize_model` run it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ggufkit.api.opening import StrPath
+from ggufkit.format.model import Model
+from ggufkit.imatrix.files import DEFAULT_CHUNK_SIZE
+from ggufkit.imatrix.matching import fingerprint
+from ggufkit.imatrix.matrix import Imatrix
+from ggufkit.runtime.errors import GgufkitError, problems_error
+from ggufkit.runtime.progress import Reporter
+from ggufkit.runtime.units import human_duration, plural
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calibration:
+    """Which text to calibrate on. Without `files`, it is the first 16,384 tokens of the shipped text.
+
+    `chunks` limits the chunks used, and -1 means all. `parse_special` reads the text of special
+    tokens as those tokens. `encoding` names the files' encoding, which is otherwise detected.
+    """
+
+    files: Sequence[StrPath] = ()
+    chunks: int | None = None
+    from_chunk: int = 0
+    chunk_size: int = DEFAULT_CHUNK_SIZE
+    parse_special: bool = False
+    encoding: str | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.files, str):
+            raise GgufkitError("Calibration's `files` is a list of paths, not one string.", usage=True)
+        if self.chunks is not None and self.chunks < 1 and self.chunks != -1:
+            raise GgufkitError(f"--chunks must be at least 1, or -1 for all, not {self.chunks}.", usage=True)
+        if self.from_chunk < 0:
+            raise GgufkitError(f"--from-chunk cannot be {self.from_chunk}.", usage=True)
+        if self.chunk_size < 2:
+            raise GgufkitError(
+                f"The chunk size must be at least 2 tokens, not {self.chunk_size}.", usage=True
+            )
+
+
+class CalibrationRun:
+    """Reads the text at once, so that a bad file is found before a model is downloaded."""
+
+    def __init__(self, options: Calibration, threads: int, reporter: Reporter) -> None:
+        from ggufkit.corpus.chunks import read_texts
+
+        self._options = options
+        self._threads = threads
+        self._reporter = reporter
+        self._texts = read_texts(
+            [Path(file).expanduser() for file in options.files], reporter, options.encoding
+        )
+
+    def run(self, model: Model, *, process_output: bool = False, dry_run: bool = False) -> Imatrix:
+        """A dry run says what the real one would take, and gives a matrix without entries."""
+        from ggufkit.families import family_of_model
+
+        family = family_of_model(model)
+        if problems := family.tensor_problems(model):
+            raise problems_error(f"The model is not a whole {family.architecture} model", problems)
+        chunks = self._cut(model)
+
+        from ggufkit.imatrix.collect import collect, estimate_seconds  # imports torch
+
+        datasets = tuple(text.name for text in self._texts)
+        self._reporter.note(
+            f"Calibration on {plural(len(chunks), 'chunk')} of {max(map(len, chunks)):,} tokens from "
+            f"{', '.join(datasets) if self._options.files else 'the shipped text'} is estimated to take "
+            f"{human_duration(estimate_seconds(model, chunks, self._threads))} on {plural(self._threads, 'thread')}."
+        )
+        entries = (
+            {}
+            if dry_run
+            else collect(model, family.graph, chunks, self._threads, process_output, self._reporter)
+        )
+        return Imatrix(entries, datasets, len(chunks), self._options.chunk_size, fingerprint(model))
+
+    def _cut(self, model: Model) -> list[list[int]]:
+        from ggufkit.corpus.chunks import SHIPPED_TOKENS, cut_chunks
+        from ggufkit.vocab.tokenizer import load_tokenizer
+
+        options, limit = self._options, self._options.chunks
+        if limit is None and not options.files:
+            limit = max(1, SHIPPED_TOKENS // options.chunk_size)
+        if options.chunk_size > (context := model.layer_setting("context_length")):
+            self._reporter.warn(
+                f"Chunks of {options.chunk_size:,} tokens exceed the model's context of {context:,}."
+            )
+        return cut_chunks(
+            self._texts,
+            load_tokenizer(model.metadata),
+            self._reporter,
+            size=options.chunk_size,
+            first=options.from_chunk,
+            limit=None if limit == -1 else limit,
+            parse_special=options.parse_special,
+        )

@@ -1,0 +1,60 @@
+"""Converting a checkpoint to a GGUF file."""
+
+from collections import Counter
+
+from ggufkit.api.naming import Destination
+from ggufkit.api.opening import StrPath, open_model
+from ggufkit.api.results import ModelFile, describe_plan
+from ggufkit.format.model import Model, TensorType
+from ggufkit.quantize.overrides import Overrides
+from ggufkit.quantize.pipeline import write_plan
+from ggufkit.quantize.plan import make_plan
+from ggufkit.quantize.presets import PRESETS
+from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.progress import EventCallback, Reporter
+from ggufkit.runtime.threads import thread_count
+from ggufkit.vocab.options import VocabOptions
+
+_OUTTYPES = ("auto", "f32", "f16", "bf16", "q8_0")
+
+
+def convert_model(
+    model: StrPath,
+    output: StrPath | None = None,
+    *,
+    outtype: str = "auto",
+    vocab_only: bool = False,
+    model_name: str | None = None,
+    vocabulary: VocabOptions | None = None,
+    revision: str | None = None,
+    threads: int | None = None,
+    dry_run: bool = False,
+    force: bool = False,
+    on_event: EventCallback | None = None,
+) -> ModelFile:
+    """Write `model`, a checkpoint folder, Hub id or GGUF file, as f32, f16, bf16 or q8_0.
+
+    "auto" is bf16 for a bfloat16 checkpoint and f16 for any other. `output` may be a folder.
+    """
+    if outtype.lower() not in _OUTTYPES:
+        hint = f"Choose one of {', '.join(_OUTTYPES)}. `gguf quantize` writes the smaller types."
+        raise GgufkitError(f"Unknown output type {outtype!r}.", hint, usage=True)
+    reporter, threads = Reporter(on_event), thread_count(threads)
+    destination = Destination(output, [model], force, dry_run)
+    source = open_model(
+        model, reporter, revision=revision, vocabulary=vocabulary, name=model_name, vocab_only=vocab_only
+    )
+    preset = PRESETS[_sixteen_bit_type(source).name if outtype.lower() == "auto" else outtype.upper()]
+    overrides = Overrides(pure=True, allow_requantize=not preset.is_quantized)
+    plan = make_plan(source, preset, overrides, False, reporter)
+    target = destination.output(source, "vocab" if vocab_only else preset.name, plan.layout.file_size)
+    if not dry_run:
+        write_plan(plan, {}, target, threads, reporter, f"Converting to {preset.name}")
+    return describe_plan(plan, target.path, written=not dry_run)
+
+
+def _sixteen_bit_type(model: Model) -> TensorType:
+    weights: Counter[TensorType] = Counter()
+    for tensor in model.tensors.values():
+        weights[tensor.type] += tensor.weight_count
+    return TensorType.BF16 if weights[TensorType.BF16] > weights[TensorType.F16] else TensorType.F16

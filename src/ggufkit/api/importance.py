@@ -1,0 +1,85 @@
+"""Computing and merging importance matrices."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ggufkit.api.calibration import Calibration, CalibrationRun
+from ggufkit.api.naming import Destination
+from ggufkit.api.opening import StrPath, open_model
+from ggufkit.api.results import ImatrixFile
+from ggufkit.imatrix.files import read_imatrix, write_imatrix
+from ggufkit.imatrix.matching import check_belongs, check_same_model
+from ggufkit.imatrix.matrix import merge
+from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.progress import EventCallback, Reporter
+from ggufkit.runtime.threads import thread_count
+from ggufkit.vocab.options import VocabOptions
+
+
+def compute_imatrix(
+    model: StrPath | None,
+    output: StrPath | None = None,
+    *,
+    calibration: Calibration | None = None,
+    in_files: Sequence[StrPath] = (),
+    output_format: str = "gguf",
+    process_output: bool = False,
+    allow_other_imatrix: bool = False,
+    vocabulary: VocabOptions | None = None,
+    revision: str | None = None,
+    threads: int | None = None,
+    dry_run: bool = False,
+    force: bool = False,
+    on_event: EventCallback | None = None,
+) -> ImatrixFile:
+    """Calibrate `model`, add the matrices in `in_files`, and write the sum as "gguf" or "dat".
+
+    With `in_files` and no text or chunks asked for, the files are only merged, and `model` may be None.
+    """
+    output_format, options = output_format.lower(), calibration or Calibration()
+    if output_format not in ("gguf", "dat"):
+        raise GgufkitError(f"Unknown output format {output_format!r}.", "Choose gguf or dat.", usage=True)
+    calibrates = not in_files or bool(options.files or options.chunks or options.from_chunk)
+    if model is None and calibrates:
+        raise GgufkitError(
+            "There is no model to calibrate.", "For example: gguf imatrix model.gguf -f text.txt", usage=True
+        )
+    reporter, threads = Reporter(on_event), thread_count(threads)
+    destination = Destination(
+        output, [*([model] if model else []), *options.files, *in_files], force, dry_run
+    )
+    earlier = [
+        (path, read_imatrix(path, options.chunk_size))
+        for path in (Path(file).expanduser() for file in in_files)
+    ]
+    run = CalibrationRun(options, threads, reporter) if calibrates else None
+    source = None if model is None else open_model(model, reporter, revision=revision, vocabulary=vocabulary)
+    target = destination.output(source, "imatrix", suffix=f".{output_format}")
+    if output_format == "gguf" and target.path.suffix.lower() == ".dat":
+        reporter.note(
+            f"{target.path} gets the GGUF format, as from llama-imatrix. For the legacy one, add --output-format dat."
+        )
+    if not allow_other_imatrix:
+        check_same_model(earlier)
+    if source:
+        for path, part in earlier:
+            check_belongs(part, path, source, allow_other_imatrix)
+        if process_output and "output.weight" not in source.tensors:
+            reporter.note("--process-output adds nothing: this model's output head is its embedding.")
+
+    parts = [part for _, part in earlier]
+    if run and source:
+        parts.append(run.run(source, process_output=process_output, dry_run=dry_run))
+    matrix = merge(parts)
+    if not dry_run:
+        write_imatrix(matrix, target, legacy=output_format == "dat")
+    entries = None if dry_run else len(matrix.entries)
+    return ImatrixFile(
+        target.path,
+        not dry_run,
+        output_format,
+        entries,
+        matrix.chunk_count,
+        matrix.chunk_size,
+        matrix.datasets,
+    )

@@ -1,0 +1,59 @@
+"""Opening any form of MODEL."""
+
+import os
+from pathlib import Path
+
+from ggufkit.format.metadata import string
+from ggufkit.format.model import Model
+from ggufkit.format.reader import read_model
+from ggufkit.imatrix.files import holds_imatrix
+from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.progress import Reporter
+from ggufkit.sources.location import Repository, locate
+from ggufkit.vocab.options import VocabOptions
+
+StrPath = str | os.PathLike[str]
+
+
+def open_model(
+    model: StrPath,
+    reporter: Reporter,
+    *,
+    revision: str | None = None,
+    vocabulary: VocabOptions | None = None,
+    name: str | None = None,
+    vocab_only: bool = False,
+) -> Model:
+    source = locate(model, reporter, revision)
+    if isinstance(source, Repository):
+        from ggufkit.convert.checkpoint import open_checkpoint
+
+        return open_checkpoint(
+            source, reporter, vocabulary or VocabOptions(), name=name, vocab_only=vocab_only
+        )
+    if vocabulary and (vocabulary.vocab_type or vocabulary.pre):
+        raise GgufkitError(
+            f"--vocab-type and --pre apply to checkpoints, and {source} is a GGUF file.", usage=True
+        )
+    opened = read_model(source)
+    if holds_imatrix(opened):
+        raise GgufkitError(f"{source} is an importance matrix, not a model.")
+    if "general.architecture" not in opened.metadata:
+        raise GgufkitError(f"{source} is not a model: it has no general.architecture key.")
+    if name:
+        opened.metadata["general.name"] = string(name)
+    if vocab_only:
+        return Model(opened.metadata, {}, opened.files)
+    if not opened.tensors:
+        raise GgufkitError(f"{source} holds no tensors, only a vocabulary or other metadata.")
+    return opened
+
+
+def locate_file(file: StrPath, reporter: Reporter) -> Path:
+    """For the jobs that only a finished file can have."""
+    source = locate(file, reporter)
+    if isinstance(source, Repository):
+        raise GgufkitError(
+            f"{source} is a folder or a checkpoint, not a GGUF file.", "Make one with `gguf convert`."
+        )
+    return source

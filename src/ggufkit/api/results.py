@@ -1,0 +1,68 @@
+"""What the public functions return."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ggufkit.format.model import bits_per_weight
+from ggufkit.quantize.plan import Plan
+
+
+@dataclass(frozen=True)
+class PlannedTensor:
+    name: str
+    shape: tuple[int, ...]  # row length first
+    source_type: str
+    type: str
+    size: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """A model that was written or, after a dry run, would be. `size` is in bytes."""
+
+    path: Path
+    written: bool
+    file_type: str
+    size: int
+    parameters: int
+    bits_per_weight: float
+    has_chat_template: bool
+    tensors: tuple[PlannedTensor, ...]
+
+
+@dataclass(frozen=True)
+class ImatrixFile:
+    """An importance matrix that was written or, after a dry run, would be. `entries` is then unknown."""
+
+    path: Path
+    written: bool
+    format: str
+    entries: int | None
+    chunks: int
+    chunk_size: int
+    datasets: tuple[str, ...]
+
+
+def describe_plan(plan: Plan, path: Path, written: bool) -> ModelFile:
+    targets = [choice.target for choice in plan.choices]
+    return ModelFile(
+        path=path,
+        written=written,
+        file_type=plan.preset.name,
+        size=plan.layout.file_size,
+        parameters=sum(tensor.weight_count for tensor in targets),
+        bits_per_weight=bits_per_weight(targets),
+        has_chat_template="tokenizer.chat_template" in plan.metadata,
+        tensors=tuple(
+            PlannedTensor(
+                target.name,
+                target.shape,
+                choice.source.type.name,
+                target.type.name,
+                target.byte_count,
+                choice.reason,
+            )
+            for choice, target in zip(plan.choices, targets, strict=True)
+        ),
+    )

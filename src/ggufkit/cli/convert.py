@@ -1,0 +1,68 @@
+"""`gguf convert`."""
+
+from typing import Annotated
+
+import typer
+from typer import Option
+
+import ggufkit
+from ggufkit.cli import options
+from ggufkit.cli.report import report_model
+from ggufkit.cli.terminal import show, showing_events
+
+
+def _list_models(asked: bool) -> None:
+    if asked:
+        from ggufkit.families import FAMILIES
+
+        show(*(name for family in FAMILIES for name in family.classes))
+        raise typer.Exit
+
+
+def convert(
+    model: options.Model,
+    output: options.OutputPath = None,
+    outtype: Annotated[
+        str, Option(metavar="TYPE", help="f32, f16, bf16, q8_0, or auto for the checkpoint's 16-bit type.")
+    ] = "auto",
+    vocab_only: Annotated[bool, Option("--vocab-only", help="Write the vocabulary and no tensors.")] = False,
+    model_name: Annotated[
+        str | None, Option(metavar="NAME", help="The name to record. [default: the folder's]")
+    ] = None,
+    vocab_type: options.VocabType = None,
+    pre: options.Pre = None,
+    allow_mismatch: options.AllowMismatch = False,
+    revision: options.Revision = None,
+    threads: options.Threads = None,
+    dry_run: options.DryRun = False,
+    force: options.Force = False,
+    quiet: options.Quiet = False,
+    as_json: options.Json = False,
+    list_models: Annotated[
+        bool,
+        Option(
+            "--print-supported-models", callback=_list_models, is_eager=True, help="List the architectures."
+        ),
+    ] = False,
+) -> None:
+    """Convert a Hugging Face checkpoint to a GGUF file.
+
+    \b
+    Example:
+      gguf convert HuggingFaceTB/SmolLM2-135M-Instruct --outtype f16
+    """
+    with showing_events(quiet) as on_event:
+        result = ggufkit.convert_model(
+            model,
+            output,
+            outtype=outtype,
+            vocab_only=vocab_only,
+            model_name=model_name,
+            vocabulary=ggufkit.VocabOptions(vocab_type, pre, allow_mismatch),
+            revision=revision,
+            threads=threads,
+            dry_run=dry_run,
+            force=force,
+            on_event=on_event,
+        )
+    report_model(result, as_json)

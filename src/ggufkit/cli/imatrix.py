@@ -1,0 +1,97 @@
+"""`gguf imatrix`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import ggufkit
+from ggufkit.cli import options
+from ggufkit.cli.report import shell_path
+from ggufkit.cli.terminal import show, show_json, showing_events
+from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.units import plural
+
+_LLAMA_CPP_OUTPUT = "imatrix.gguf"
+
+
+def imatrix(
+    model: Annotated[
+        str | None, Argument(metavar="MODEL", help=options.MODEL_HELP, show_default=False)
+    ] = None,
+    flagged_model: Annotated[str | None, Option("-m", "--model", hidden=True)] = None,
+    files: options.TextFiles = None,
+    output: options.OutputPath = None,
+    chunk_size: options.ChunkSize = 512,
+    chunks: options.Chunks = None,
+    from_chunk: Annotated[int, Option(metavar="N", help="Skip this many chunks.")] = 0,
+    output_format: Annotated[
+        str, Option(metavar="FORMAT", help="gguf, or dat for the legacy format.")
+    ] = "gguf",
+    in_files: Annotated[
+        list[str] | None,
+        Option("--in-file", metavar="FILE", help="A matrix to add; repeatable. Without text, only merge."),
+    ] = None,
+    process_output: Annotated[bool, Option("--process-output", help="Collect output.weight too.")] = False,
+    parse_special: options.ParseSpecial = False,
+    encoding: options.Encoding = None,
+    allow_other_imatrix: options.AllowOtherImatrix = False,
+    vocab_type: options.VocabType = None,
+    pre: options.Pre = None,
+    allow_mismatch: options.AllowMismatch = False,
+    revision: options.Revision = None,
+    threads: options.Threads = None,
+    dry_run: options.DryRun = False,
+    force: options.Force = False,
+    quiet: options.Quiet = False,
+    as_json: options.Json = False,
+) -> None:
+    """Compute an importance matrix over calibration text.
+
+    \b
+    Example:
+      gguf imatrix HuggingFaceTB/SmolLM2-135M-Instruct -f text.txt -o imatrix.gguf
+    """
+    if model and flagged_model:
+        raise GgufkitError(f"Two models were given: {model} and {flagged_model}.", usage=True)
+    if flagged_model and not output:
+        output = _LLAMA_CPP_OUTPUT  # the rest of a pasted script looks for this name
+    model = model or flagged_model
+    # llama-imatrix also takes a list with commas.
+    earlier = [
+        name for given in in_files or () for name in ([given] if Path(given).exists() else given.split(","))
+    ]
+    calibration = ggufkit.Calibration(
+        files=files or (),
+        chunks=chunks,
+        from_chunk=from_chunk,
+        chunk_size=chunk_size,
+        parse_special=parse_special,
+        encoding=encoding,
+    )
+    with showing_events(quiet) as on_event:
+        result = ggufkit.compute_imatrix(
+            model,
+            output,
+            calibration=calibration,
+            in_files=earlier,
+            output_format=output_format,
+            process_output=process_output,
+            allow_other_imatrix=allow_other_imatrix,
+            vocabulary=ggufkit.VocabOptions(vocab_type, pre, allow_mismatch),
+            revision=revision,
+            threads=threads,
+            dry_run=dry_run,
+            force=force,
+            on_event=on_event,
+        )
+    if as_json:
+        show_json(asdict(result))
+        return
+    text = f"{plural(result.chunks, 'chunk')} of {result.chunk_size:,} tokens from {', '.join(result.datasets) or 'unnamed text'}"
+    if not result.written:
+        show(f"Would write {result.path}", f"  {text}")
+        return
+    show(f"Wrote {result.path}", f"  {result.entries:,} entries, {text}", "", "Quantize with it:")
+    show(f"  gguf quantize {shell_path(Path(model or 'MODEL'))} Q4_K_M --imatrix {shell_path(result.path)}")

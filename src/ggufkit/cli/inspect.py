@@ -1,0 +1,143 @@
+"""`gguf inspect`."""
+
+from __future__ import annotations
+
+from itertools import islice
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+import ggufkit
+from ggufkit.cli import options
+from ggufkit.cli.report import shape_text
+from ggufkit.cli.terminal import columns, show, show_json, showing_events
+from ggufkit.runtime.units import human_count, human_size, plural
+
+if TYPE_CHECKING:
+    from ggufkit.api.inspection import KeyInfo
+
+_SHOWN_ITEMS = 4
+_SHOWN_CHARACTERS = 60
+_VOCABULARIES = {"llama": "SentencePiece", "gpt2": "BPE", "t5": "Unigram", "bert": "WordPiece"}
+
+
+def inspect(
+    file: Annotated[
+        str, Argument(metavar="FILE", help="A GGUF model or an importance matrix.", show_default=False)
+    ],
+    tensors: Annotated[bool, Option("--tensors", help="List every tensor.")] = False,
+    as_json: options.Json = False,
+    json_array: Annotated[
+        bool, Option("--json-array", help="With --json, include the values of arrays.")
+    ] = False,
+    no_tensors: Annotated[bool, Option("--no-tensors", help="With --json, leave the tensors out.")] = False,
+    data_offset: Annotated[bool, Option("--data-offset", hidden=True)] = False,
+    data_alignment: Annotated[bool, Option("--data-alignment", hidden=True)] = False,
+    quiet: options.Quiet = False,
+) -> None:
+    """Describe a model or an importance matrix.
+
+    \b
+    Example:
+      gguf inspect SmolLM2-135M-Instruct-Q4_K_M.gguf --tensors
+    """
+    with showing_events(quiet) as on_event:
+        info = ggufkit.inspect_file(file, on_event=on_event)
+    summary = info.summary
+    if as_json:
+        show_json(info.to_json(arrays=json_array, tensors=not no_tensors))
+    elif data_offset or data_alignment:
+        show(str(summary.get("data_offset" if data_offset else "alignment", 0)))
+    else:
+        show(
+            str(info.path),
+            *columns(_model_rows(summary) if summary["kind"] == "model" else _imatrix_rows(summary)),
+        )
+        if info.metadata:
+            show("", "Metadata", *columns([_key_row(name, key) for name, key in info.metadata.items()]))
+        if tensors:
+            rows = [
+                (name, shape_text(t.shape), t.type, human_size(t.size)) for name, t in info.tensors.items()
+            ]
+            show("", "Tensors", *columns(rows, right=[3]))
+
+
+def _phrases(values: dict[str, Any], **templates: str) -> str:
+    return ", ".join(template.format(values[key]) for key, template in templates.items() if values[key])
+
+
+def _model_rows(summary: dict[str, Any]) -> list[tuple[str, str]]:
+    shards = f" in {summary['shards']} shards" if summary["shards"] > 1 else ""
+    rows = [
+        ("Name", _phrases(summary, name="{}")),
+        (
+            "Architecture",
+            _phrases(summary, architecture="{}", layers="{} layers", context_length="context of {}"),
+        ),
+        ("Parameters", human_count(summary["parameters"])),
+        ("Size", f"{human_size(summary['size'])} ({summary['size']:,} bytes){shards}"),
+        ("Type", _phrases(summary, file_type="{}", bits_per_weight="{:.2f} bits a weight")),
+    ]
+    types = [
+        (name, plural(t["tensors"], "tensor"), human_size(t["size"]))
+        for name, t in summary["tensor_types"].items()
+    ]
+    rows += [
+        ("" if index else "Tensors", line)
+        for index, line in enumerate(columns(types, right=[1, 2], indent=""))
+    ]
+    if vocabulary := summary["vocabulary"]:
+        named = vocabulary | {"kind": _VOCABULARIES.get(vocabulary["model"], vocabulary["model"])}
+        text = _phrases(
+            named,
+            kind="{}",
+            tokens="{:,} tokens",
+            merges="{:,} merges",
+            pre="split as {}",
+            chat_template="a chat template",
+        )
+        rows.append(("Vocabulary", text))
+    provenance = summary["imatrix"] and _phrases(
+        summary["imatrix"], file="{}", entries_count="{} entries", chunks_count="{} chunks", dataset="text {}"
+    )
+    return [row for row in rows if row[1]] + [("Imatrix", provenance or "none recorded")]
+
+
+def _imatrix_rows(summary: dict[str, Any]) -> list[tuple[str, str]]:
+    return [
+        (
+            "Kind",
+            f"importance matrix (imatrix), {'GGUF' if summary['format'] == 'gguf' else 'legacy'} format",
+        ),
+        ("Size", human_size(summary["size"])),
+        ("Entries", f"{summary['entries']:,}"),
+        ("Chunks", _phrases(summary, chunks="{:,}", chunk_size="{:,} tokens each") or "not recorded"),
+        ("Text", ", ".join(summary["datasets"]) or "not recorded"),
+        ("Model", _phrases(summary, model_fingerprint="fingerprint {}") or "not recorded"),
+    ]
+
+
+def _key_row(name: str, key: KeyInfo) -> tuple[str, str, str]:
+    if not key.item_types:
+        return name, key.type.lower(), _short(key.value)
+    items = [
+        f'"{_short(item)}"' if isinstance(item, str) else _short(item)
+        for item in islice(key.value, _SHOWN_ITEMS)
+    ]
+    more = ["..."] * (len(key.value) > _SHOWN_ITEMS)
+    return name, f"{key.item_types[0].lower()}[{len(key.value)}]", ", ".join(items + more)
+
+
+def _short(value: Any) -> str:
+    text = (
+        f"{value:.7g}"
+        if isinstance(value, float)
+        else str(value).lower()
+        if isinstance(value, bool)
+        else str(value)
+    )
+    return (
+        text
+        if len(text) <= _SHOWN_CHARACTERS
+        else f"{text[:_SHOWN_CHARACTERS]}... ({len(text):,} characters)"
+    )

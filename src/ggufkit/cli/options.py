@@ -1,0 +1,58 @@
+"""Options that several commands share."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+MODEL_HELP = "A checkpoint folder, a Hugging Face id, a GGUF file, or owner/repo:TYPE for one on the Hub."
+
+Model = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP, show_default=False)]
+File = Annotated[
+    str, Argument(metavar="FILE", help="A GGUF file, or the first shard of a set.", show_default=False)
+]
+OutputPath = Annotated[
+    str | None,
+    Option("-o", "--output", metavar="OUT", help="A file, or a folder. [default: named after the model]"),
+]
+Threads = Annotated[int | None, Option("-t", "--threads", metavar="N", help="[default: all cores]")]
+Revision = Annotated[str | None, Option("--revision", metavar="REV", help="The Hub branch, tag or commit.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Show what would be written, and write nothing.")]
+Force = Annotated[bool, Option("--force", help="Replace the output if it exists.")]
+Quiet = Annotated[bool, Option("-q", "--quiet", help="No progress or notes; warnings and errors only.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+TextFiles = Annotated[
+    list[str] | None,
+    Option("-f", "--file", metavar="TEXT", help="Calibration text; repeatable. [default: the shipped text]"),
+]
+Chunks = Annotated[
+    int | None,
+    Option(
+        "--chunks",
+        metavar="N",
+        help="Chunks to use; -1 for all. [default: all of -f, 32 of the shipped text]",
+    ),
+]
+ChunkSize = Annotated[int, Option("-c", "--ctx-size", metavar="N", help="Tokens in a chunk.")]
+ParseSpecial = Annotated[bool, Option("--parse-special", help="Read special tokens in the text as such.")]
+Encoding = Annotated[
+    str | None, Option("--encoding", metavar="NAME", help="The text's encoding. [default: detected]")
+]
+AllowOtherImatrix = Annotated[
+    bool, Option("--allow-other-imatrix", help="Accept a matrix of another model of the same shape.")
+]
+
+VocabType = Annotated[
+    str | None,
+    Option("--vocab-type", metavar="KIND", help="spm, bpe, unigram or wordpiece. [default: detected]"),
+]
+Pre = Annotated[
+    str | None,
+    Option("--pre", metavar="NAME", help="llama.cpp's name for the BPE split rule. [default: detected]"),
+]
+AllowMismatch = Annotated[
+    bool,
+    Option(
+        "--allow-tokenizer-mismatch", help="Go on although llama.cpp will read other tokens than the source."
+    ),
+]

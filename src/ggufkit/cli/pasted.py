@@ -1,0 +1,146 @@
+"""The flags of llama.cpp's programs that our commands do not declare, and what becomes of each.
+
+They are handled before parsing. Left to the parser, `-ofreq 10` would be `-o freq`, and `-fa` would be `-f a`.
+"""
+
+import re
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from typer.core import TyperCommand, TyperOption
+
+from ggufkit.cli.terminal import show_message
+from ggufkit.runtime.errors import GgufkitError
+
+_SWITCH_WORDS = ("on", "off", "auto", "true", "false", "enabled", "disabled", "0", "1", "-1")
+
+
+@dataclass(frozen=True)
+class Flag:
+    """`detail` is the option that an honoured flag becomes, or else the reason."""
+
+    names: str
+    value: Literal["none", "one", "switch word"]
+    action: Literal["honoured", "ignored", "refused"]
+    detail: str
+
+
+_ON_CPU = "calibration runs on the CPU"
+_OWN_PASS = "it tunes llama.cpp's runtime, which is not used here"
+_NO_LOG = "there is no log to configure"
+_ONE_FILE = "the output is always one file; split it afterwards with llama-gguf-split"
+_FROM_FILE = "the model runs as its file describes it"
+
+# fmt: off
+FLAGS: dict[str, tuple[Flag, ...]] = {
+    "convert": (
+        Flag("--outfile", "one", "honoured", "--output"),
+        Flag("--remote", "none", "ignored", "a Hub id is recognised without it, and is downloaded"),
+        Flag("--use-temp-file --no-lazy", "none", "ignored", "tensors always stream"),
+        Flag("--verbose", "none", "ignored", _NO_LOG),
+        Flag("--sentence-transformers-dense-modules --fuse-gate-up-exps --no-mtp --no-nextn "
+             "--disable-mistral-community-chat-template", "none", "ignored", "it applies to no supported family"),
+        Flag("--split-max-size --split-max-tensors", "one", "refused", _ONE_FILE),
+        Flag("--no-tensor-first-split", "none", "refused", _ONE_FILE),
+        Flag("--bigendian", "none", "refused", "only little-endian files are written; use gguf-convert-endian afterwards"),
+        Flag("--metadata", "one", "refused", "set keys with --model-name, or with `gguf quantize --override-kv`"),
+        Flag("--mmproj --mtp", "none", "refused", "only the text model is converted"),
+        Flag("--mistral-format", "none", "refused", "only checkpoints in Hugging Face's format are read"),
+    ),
+    "imatrix": (
+        Flag("--output-file", "one", "honoured", "--output"),
+        Flag("-bf --binary-file", "one", "honoured", "--file"),
+        Flag("--chunk", "one", "honoured", "--from-chunk"),
+        Flag("-hf -hfr --hf-repo", "one", "honoured", "--model"),
+        Flag("-ngl --gpu-layers --n-gpu-layers -dev --device -sm --split-mode -ts --tensor-split -mg --main-gpu "
+             "-ot --override-tensor -ncmoe --n-cpu-moe -fit --fit -fitt --fit-target -fitc --fit-ctx",
+             "one", "ignored", _ON_CPU),
+        Flag("-cmoe --cpu-moe -kvo --kv-offload -nkvo --no-kv-offload --op-offload --no-op-offload --no-host",
+             "none", "ignored", _ON_CPU),
+        Flag("-b --batch-size -ub --ubatch-size -tb --threads-batch -np --parallel -ctk --cache-type-k "
+             "-ctv --cache-type-v -dt --defrag-thold --numa --prio --prio-batch --poll --poll-batch -C --cpu-mask "
+             "-Cr --cpu-range -Cb --cpu-mask-batch -Crb --cpu-range-batch --cpu-strict --cpu-strict-batch --keep",
+             "one", "ignored", _OWN_PASS),
+        Flag("--mlock --mmap --no-mmap -dio --direct-io -ndio --no-direct-io --repack -nr --no-repack --swa-full "
+             "--perf --no-perf --warmup --no-warmup --context-shift --no-context-shift --check-tensors --no-escape",
+             "none", "ignored", _OWN_PASS),
+        Flag("-fa --flash-attn", "switch word", "ignored", _OWN_PASS),
+        Flag("-s --seed -n --predict --n-predict --temp --temperature --top-k --top-p --min-p --repeat-penalty",
+             "one", "ignored", "nothing is sampled"),
+        Flag("--ppl --no-ppl", "none", "ignored", "perplexity is not computed"),
+        Flag("-ofreq --output-frequency --save-frequency", "one", "ignored",
+             "all chunks pass through each layer together, so the matrix is written once, at the end"),
+        Flag("-v --verbose --log-verbose --log-disable --log-prefix --no-log-prefix --log-timestamps "
+             "--no-log-timestamps", "none", "ignored", _NO_LOG),
+        Flag("-lv --verbosity --log-verbosity --log-file", "one", "ignored", _NO_LOG),
+        Flag("--log-colors", "switch word", "ignored", _NO_LOG),
+        Flag("--show-statistics", "none", "refused", "`gguf inspect FILE --tensors` describes a matrix"),
+        Flag("-p --prompt", "one", "refused", "put the text in a file and pass it with -f"),
+        Flag("-e --escape", "none", "refused", "text is used as it is"),
+        Flag("--rope-scaling --rope-scale --rope-freq-base --rope-freq-scale --yarn-orig-ctx --yarn-ext-factor "
+             "--yarn-attn-factor --yarn-beta-slow --yarn-beta-fast --override-kv --lora --lora-scaled "
+             "--control-vector --control-vector-scaled --control-vector-layer-range", "one", "refused", _FROM_FILE),
+        Flag("-mu --model-url -dr --docker-repo -hff --hf-file", "one", "refused",
+             "name a file on the Hub as owner/repo:TYPE, or download it first"),
+        Flag("-hft --hf-token", "one", "refused", "set HF_TOKEN, or log in with `hf auth login`"),
+        Flag("--offline", "none", "refused", "set HF_HUB_OFFLINE=1"),
+    ),
+    "quantize": (
+        Flag("--keep-split", "none", "refused", _ONE_FILE),
+        Flag("--prune-layers", "one", "refused", "layers cannot be removed; prune the checkpoint, or use llama-quantize"),
+    ),
+    "inspect": (
+        Flag("--verbose", "none", "ignored", _NO_LOG),
+        Flag("--markdown", "none", "refused", "the output is text or --json"),
+    ),
+}
+# fmt: on
+
+
+class PastedCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, args if ctx.resilient_parsing else list(self._translate(deque(args))))
+
+    def _translate(self, words: deque[str]) -> Iterator[str]:
+        flags = {name: flag for flag in FLAGS.get(self.name or "", ()) for name in flag.names.split()}
+        takes_value = {
+            name: not option.is_flag
+            for option in self.params
+            if isinstance(option, TyperOption)
+            for name in option.opts
+        }
+        ignored: dict[str, list[str]] = {}
+        while words and words[0] != "--":
+            word = words.popleft()
+            name, equals, value = word.partition("=")
+            if name.startswith("--"):
+                name = name.replace("_", "-")  # llama.cpp takes either
+            flag = flags.get(name)
+            if flag and flag.action == "refused":
+                raise GgufkitError(f"{name} is not supported: {flag.detail}.", usage=True)
+            if flag and flag.action == "ignored":
+                ignored.setdefault(flag.detail, []).append(name)
+                if (
+                    words
+                    and not equals
+                    and (
+                        flag.value == "one"
+                        or (flag.value == "switch word" and words[0].lower() in _SWITCH_WORDS)
+                    )
+                ):
+                    words.popleft()
+            elif (name := flag.detail if flag else name) in takes_value:
+                yield name + equals + value
+                if words and takes_value[name] and not equals:
+                    yield words.popleft()
+            elif re.fullmatch(r"-[A-Za-z][A-Za-z-]+", word):
+                raise GgufkitError(
+                    f"No such option: {word}.", f"`gguf {self.name} --help` lists them.", usage=True
+                )
+            else:
+                yield word
+        yield from words
+        for reason, names in ignored.items():
+            show_message("note", f"Ignoring {', '.join(names)}: {reason}.")

@@ -1,0 +1,67 @@
+"""The closing message of a command that writes a model."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ggufkit.cli.terminal import columns, show, show_json
+from ggufkit.runtime.units import human_count, human_size
+
+if TYPE_CHECKING:
+    from ggufkit import ModelFile
+
+
+def shape_text(shape: tuple[int, ...]) -> str:
+    return " x ".join(map(str, shape))
+
+
+def shell_path(path: Path) -> str:
+    """A path as one word of a command, which no program takes for an option."""
+    return shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))
+
+
+def report_model(result: ModelFile, as_json: bool) -> None:
+    if as_json:
+        show_json(asdict(result))
+        return
+    if not result.written and result.tensors:
+        rows = [
+            (t.name, shape_text(t.shape), t.source_type, t.type, human_size(t.size), t.reason)
+            for t in result.tensors
+        ]
+        show(*columns([("tensor", "shape", "from", "to", "size", "reason"), *rows], right=[4], indent=""), "")
+    show(f"{'Wrote' if result.written else 'Would write'} {result.path}")
+    size = f"{human_size(result.size)} ({result.size:,} bytes)"
+    if not result.tensors:
+        show(f"  {size}, vocabulary only")
+        return
+    counts = Counter(tensor.type for tensor in result.tensors)
+    show(
+        f"  {size}, {human_count(result.parameters)} parameters, {result.bits_per_weight:.2f} bits a weight",
+        f"  {len(result.tensors):,} tensors: {', '.join(f'{count} {name}' for name, count in counts.most_common())}",
+    )
+    if result.written:
+        show(*_ways_to_run(result))
+
+
+def _ways_to_run(result: ModelFile) -> list[str]:
+    file = shell_path(result.path)
+    name = re.sub(r"[^a-z0-9_.]+", "-", result.path.stem.lower()).strip("-._")[:80] or "model"
+    source = str(result.path) if result.path.is_absolute() else f"./{result.path}"
+    line = f'FROM "{source}"' if " " in source else f"FROM {source}"
+    return [
+        "",
+        "Run it in llama.cpp:",
+        f"  llama-cli -m {file}"
+        if result.has_chat_template
+        else f"  llama-completion -m {file} -p 'Once upon a time'",
+        "or in Ollama:",
+        f"  echo {shlex.quote(line)} > {name}.Modelfile",
+        f"  ollama create {name} -f {name}.Modelfile",
+        f"  ollama run {name}",
+    ]

@@ -1,0 +1,60 @@
+"""The float32 weights of the step that is running."""
+
+import threading
+
+import numpy as np
+import torch
+
+from ggufkit.format.model import Model, Tensor, TensorType, decode
+from ggufkit.runtime.errors import GgufkitError
+
+_TORCH_TYPES = {TensorType.F32: torch.float32, TensorType.F16: torch.float16, TensorType.BF16: torch.bfloat16}
+_PIECE_WEIGHTS = 1 << 20
+
+
+def _load(tensor: Tensor) -> torch.Tensor:
+    # numpy asks for huge pages, which makes filling a large array several times cheaper.
+    whole = torch.from_numpy(np.empty((tensor.row_count, tensor.row_length), np.float32))
+    for start, stop in tensor.row_ranges(_PIECE_WEIGHTS):
+        stored = tensor.read(start, stop)
+        if tensor.type in _TORCH_TYPES:  # torch widens with vector instructions, and numpy does not
+            whole[start:stop] = torch.from_numpy(stored).view(_TORCH_TYPES[tensor.type])
+        else:
+            whole[start:stop] = torch.from_numpy(decode(stored, tensor.type))
+    return whole.reshape(tensor.shape[::-1])
+
+
+class Weights:
+    """Loads each tensor on first use, for all workers, and keeps it until `release`."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._loaded: dict[str, torch.Tensor] = {}
+        self._locks = {name: threading.Lock() for name in model.tensors}
+        self.unread = set(model.tensors)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._model.tensors
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        tensor = self._tensor(name)
+        with self._locks[name]:
+            if name not in self._loaded:
+                self._loaded[name] = _load(tensor)
+            return self._loaded[name]
+
+    def rows(self, name: str, indexes: torch.Tensor) -> torch.Tensor:
+        """Some rows of an embedding, without the rest."""
+        tensor = self._tensor(name)
+        wanted, places = np.unique(indexes.numpy(), return_inverse=True)
+        stored = np.concatenate([tensor.read(row, row + 1) for row in wanted.tolist()])
+        return torch.from_numpy(decode(stored, tensor.type)[places])
+
+    def release(self) -> None:
+        self._loaded.clear()
+
+    def _tensor(self, name: str) -> Tensor:
+        if name not in self:
+            raise GgufkitError(f"The model has no tensor {name}, which its forward pass needs.")
+        self.unread.discard(name)
+        return self._model.tensors[name]

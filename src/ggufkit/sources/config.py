@@ -1,0 +1,69 @@
+"""A checkpoint's config.json, read with errors that name the field."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ggufkit.runtime.errors import GgufkitError
+
+_COUNT_LIMIT = 2**32
+
+
+@dataclass(frozen=True)
+class Config:
+    """A field that is null counts as absent. A getter without a default needs the field."""
+
+    path: Path
+    fields: Mapping[str, Any]
+
+    def __contains__(self, key: str) -> bool:
+        return self.fields.get(key) is not None
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        """Defaults fill fields that are left out. An explicit null stays null, as in transformers."""
+        return replace(self, fields={**defaults, **self.fields})
+
+    def section(self, key: str) -> "Config":
+        return replace(self, fields=self._get(key, {}, dict, "an object"))
+
+    def count(self, key: str, default: int | None = None) -> int:
+        number = self._get(key, default, int | float, "a whole number")
+        if not 0 < number < _COUNT_LIMIT or number != int(number):
+            raise self._wrong(key, "a positive whole number")
+        return int(number)
+
+    def real(self, key: str, default: float | None = None) -> float:
+        number = self._get(key, default, int | float, "a number")
+        if not math.isfinite(number):
+            raise self._wrong(key, "a finite number")
+        return float(number)
+
+    def flag(self, key: str, default: bool | None = None) -> bool:
+        return bool(self._get(key, default, int, "true or false"))
+
+    def text(self, key: str, default: str | None = None) -> str:
+        return str(self._get(key, default, str, "a string"))
+
+    def texts(self, key: str) -> list[str]:
+        items = self._get(key, [], list | str, "a list of strings")
+        return [items] if isinstance(items, str) else [str(item) for item in items]
+
+    def unsupported(self, what: str) -> GgufkitError:
+        return GgufkitError(
+            f"{self.path} asks for {what}, which GGUF cannot state for this family.",
+            "llama.cpp would run a different model, so nothing was written.",
+        )
+
+    def _get(self, key: str, default: Any, kind: Any, wanted: str) -> Any:
+        if key not in self:
+            if default is None:
+                raise GgufkitError(f"{self.path} has no {key}, which this family needs.")
+            return default
+        if not isinstance(self.fields[key], kind):
+            raise self._wrong(key, wanted)
+        return self.fields[key]
+
+    def _wrong(self, key: str, wanted: str) -> GgufkitError:
+        return GgufkitError(f"{self.path} gives {key} as {self.fields.get(key)!r}, where {wanted} is needed.")
