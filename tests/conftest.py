@@ -1,9 +1,16 @@
+import json
 import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+import ggufkit
 from fixtures.llama_cpp import LlamaCpp
+from ggufkit.cli import run
+from ggufkit.corpus.shipped import calibration_text
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -36,3 +43,62 @@ def download():
             unavailable(f"{repository} could not be downloaded: {error}")
 
     return fetch
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+    def failed_with(self, *phrases, status=1):
+        """One error that names the cause, and nothing on stdout."""
+        assert (self.status, self.out) == (status, ""), self.err
+        assert self.err.lower().count("error:") == 1, self.err
+        assert all(phrase in self.err for phrase in phrases), self.err
+        return True
+
+
+@pytest.fixture
+def gguf(capsys, tmp_path, monkeypatch):
+    """Runs the command line in this process, in an empty folder. Any traceback fails the test."""
+    monkeypatch.chdir(tmp_path)
+
+    def command(*arguments):
+        capsys.readouterr()
+        status = run(list(map(str, arguments)))
+        return Outcome(status, *capsys.readouterr())
+
+    return command
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    """A checkpoint that tests must not change. `own_llama` is a copy that they may."""
+    from fixtures.checkpoints import save_checkpoint
+
+    return save_checkpoint(tmp_path_factory.mktemp("checkpoint") / "Tiny-1M", dtype="bfloat16")
+
+
+@pytest.fixture
+def own_llama(tiny_llama, tmp_path):
+    return Path(shutil.copytree(tiny_llama, tmp_path / "own" / tiny_llama.name))
+
+
+@pytest.fixture(scope="session")
+def tiny_gguf(tiny_llama, tmp_path_factory):
+    """That checkpoint in F32, where llama.cpp does not round activations."""
+    return ggufkit.convert_model(tiny_llama, tmp_path_factory.mktemp("converted"), outtype="f32").path
+
+
+@pytest.fixture(scope="session")
+def text_file(tmp_path_factory):
+    """A few chunks of varied text."""
+    path = tmp_path_factory.mktemp("text") / "text.txt"
+    path.write_bytes(calibration_text()[:3600].encode() + b"\n")
+    return path
