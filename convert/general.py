@@ -11,11 +11,12 @@ from ggufkit.format.metadata import Metadata, f32, i32, string, strings, u32
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.text import read_json_object, read_text
+from ggufkit.sources.checkpoint import Checkpoint
 from ggufkit.sources.config import Config
-from ggufkit.sources.location import Repository
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---[ \t]*$", re.S | re.M)
 _HUB = "https://huggingface.co"
+_CARD, _GENERATION = "README.md", "generation_config.json"
 _CARD_TEXTS = {"license": "license", "license_name": "license.name", "license_link": "license.link"}
 _SAMPLING = {
     "top_p": "top_p",
@@ -25,19 +26,19 @@ _SAMPLING = {
 }
 
 
-def general_metadata(repository: Repository, name: str, weight_count: int, reporter: Reporter) -> Metadata:
+def general_metadata(checkpoint: Checkpoint, name: str, weight_count: int, reporter: Reporter) -> Metadata:
     keys = Metadata({"type": string("model"), "name": string(name)})
     *_, basename, finetune, version, size = gguf.Metadata.get_model_id_components(
-        repository.name, weight_count
+        checkpoint.name, weight_count
     )
     if weight_count and not size:
         size = gguf.size_label(weight_count, 0, 0, 0)
     parts = {"basename": basename, "finetune": finetune, "version": version, "size_label": size}
     keys |= {key: string(text) for key, text in parts.items() if text}
-    if repository.hub_id:
-        keys["source.repo_url"] = string(f"{_HUB}/{repository.hub_id}")
-    keys |= _card_keys(_read_card(repository.folder / "README.md", reporter))
-    keys |= _sampling_keys(repository.folder / "generation_config.json")
+    if checkpoint.hub_id:
+        keys["source.repo_url"] = string(f"{_HUB}/{checkpoint.hub_id}")
+    keys |= _card_keys(_read_card(checkpoint.folder_with(_CARD) / _CARD, reporter))
+    keys |= _sampling_keys(checkpoint.folder_with(_GENERATION) / _GENERATION)
     return Metadata((f"general.{key}", value) for key, value in keys.items())
 
 
