@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from ggufkit.convert.general import general_metadata
+from ggufkit.convert.stored import StoredTensors
 from ggufkit.convert.tensors import embedding_rows, map_tensors
 from ggufkit.families import family_of_config
 from ggufkit.format.metadata import Metadata, string, u32
 from ggufkit.format.model import Model
-from ggufkit.forward.settings import read_settings
 from ggufkit.runtime.progress import Reporter
 from ggufkit.sources.checkpoint import read_checkpoint
 from ggufkit.sources.location import Repository
@@ -26,27 +26,27 @@ def open_checkpoint(
 ) -> Model:
     """All is checked from headers alone. Matrices keep their stored type, and vectors become F32."""
     checkpoint = read_checkpoint(repository, base)
-    family = family_of_config(checkpoint.config)
-    config = checkpoint.config.with_defaults(family.config_defaults)
+    family, config = family_of_config(checkpoint.config)
+    if family.extra_files:
+        checkpoint.fetch(family.extra_files)
     description = family.describe(config, reporter)
-    stored = {} if vocab_only else checkpoint.weights()
+    weights = {} if vocab_only else checkpoint.weights()
+    stored, name = StoredTensors(family, weights), name or checkpoint.name
 
-    rows = embedding_rows(family, stored) or checkpoint.vocab_size()
-    name = name or checkpoint.name
+    metadata = Metadata({"general.architecture": string(family.architecture)})
+    metadata |= general_metadata(checkpoint, name, sum(t.weight_count for t in weights.values()), reporter)
+    metadata |= {f"{family.architecture}.{key}": value for key, value in description.settings.items()}
+    model = Model(metadata, {}, checkpoint.files)
+    settings = family.settings(model)
+    rows = embedding_rows(family, stored, settings) or checkpoint.vocab_size()
     with checkpoint.tokenizer_folder(TOKENIZER_FILES) as folder:
         tokenizer = vocabulary_metadata(
             folder, rows=rows, model_name=name, options=vocabulary, reporter=reporter
         )
-    settings = description.settings | {"vocab_size": u32(len(tokenizer["tokenizer.ggml.tokens"].data))}
-    metadata = Metadata({"general.architecture": string(family.architecture)})
-    metadata |= general_metadata(
-        checkpoint, name, sum(tensor.weight_count for tensor in stored.values()), reporter
-    )
-    metadata |= {f"{family.architecture}.{key}": value for key, value in settings.items()}
-    metadata |= tokenizer
+    metadata[settings.key("vocab_size")] = u32(len(tokenizer["tokenizer.ggml.tokens"].data))
+    metadata |= {**tokenizer, **description.other_keys}
 
-    model = Model(metadata, {}, checkpoint.files)
     if not vocab_only:
         model.tensors.update((tensor.name, tensor) for tensor in description.tensors)
-        model.tensors.update(map_tensors(family, config, read_settings(model), stored, reporter))
+        model.tensors.update(map_tensors(family, config, settings, stored, reporter))
     return model

@@ -4,59 +4,84 @@ from dataclasses import replace
 
 import numpy as np
 
-from ggufkit.families.family import Family
+from ggufkit.convert.stored import MissingTensorError, StoredTensors
+from ggufkit.families.parts.family import Family, Weight
+from ggufkit.families.parts.transforms import computed
 from ggufkit.format.model import FLOAT_TYPES, Tensor, TensorType
 from ggufkit.forward.settings import Settings
 from ggufkit.runtime.errors import listing, problems_error
 from ggufkit.runtime.progress import Reporter
+from ggufkit.runtime.units import human_count, plural
 from ggufkit.sources.config import Config
 
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
-_BODY_PREFIX = "model."
 _COMPARED_WEIGHTS = 1 << 22
+_SHOWN_FAULTS = 5
+_PREDICTION_FIELDS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
+_PREDICTION = "the multi-token prediction layers"
 
 
-def _stored_name(source: str | None, stored: dict[str, Tensor]) -> str | None:
-    """A model saved without its head lacks the prefix of its body."""
-    spellings = (source, source.removeprefix(_BODY_PREFIX)) if source else ()
-    return next((name for name in spellings if name in stored), None)
+def _assemble(weight: Weight, stored: StoredTensors, settings: Settings) -> Tensor:
+    stored.layer = settings.layer
+    assert weight.source is not None
+    tensor = stored.take(weight.source) if isinstance(weight.source, str) else weight.source(stored, settings)
+    return weight.transform(tensor, settings) if weight.transform else tensor
 
 
-def embedding_rows(family: Family, stored: dict[str, Tensor]) -> int | None:
-    name = _stored_name(family.weights[_EMBEDDING].source, stored)
-    return stored[name].row_count if name else None
+def embedding_rows(family: Family, stored: StoredTensors, settings: Settings) -> int | None:
+    try:
+        return _assemble(family.weights[_EMBEDDING], stored, settings).row_count
+    except MissingTensorError:
+        return None
 
 
 def map_tensors(
-    family: Family, config: Config, settings: Settings, stored: dict[str, Tensor], reporter: Reporter
+    family: Family, config: Config, settings: Settings, stored: StoredTensors, reporter: Reporter
 ) -> dict[str, Tensor]:
-    unused = {name: tensor for name, tensor in stored.items() if not name.endswith(family.buffers)}
     tied = config.flag("tie_word_embeddings", False)
     tensors, missing, faults = {}, [], []
-    for name, weight in family.table(settings.layers):
-        if not (found := _stored_name(weight.source, unused)):
-            if not weight.optional:
-                missing.append(str(weight.source))
+    for name, weight, layer in family.table(settings):
+        if weight.source is None:
             continue
-        tensor = unused.pop(found)
-        if tensor.type not in FLOAT_TYPES:
-            faults.append(f"{found} is {tensor.type.name}, not a 16-bit or 32-bit float")
-        elif fault := weight.shape_problem(tensor, settings):
+        try:
+            tensor = _assemble(weight, stored, layer)
+        except MissingTensorError as absent:
+            if name == _HEAD and not tied:
+                faults.append(f"the output head {absent} is missing, and tie_word_embeddings is not true")
+            elif not weight.optional:
+                missing.append(str(absent))
+            continue
+        if tensor.type not in (*FLOAT_TYPES, TensorType.MXFP4):
+            faults.append(f"{tensor.name} is {tensor.type.name}, not a 16-bit or 32-bit float")
+        elif fault := weight.shape_problem(tensor, layer):
             faults.append(fault)
-        else:
-            tensor = weight.transform(tensor, settings) if weight.transform else tensor
-            tensors[name] = replace(_as_float32(tensor) if len(tensor.shape) == 1 else tensor, name=name)
+        # llama.cpp computes with these as they are stored, and aborts on 16-bit ones.
+        needs_float32 = weight.float32 or tensor.row_count == 1 or not name.endswith(".weight")
+        tensors[name] = replace(computed(tensor) if needs_float32 else tensor, name=name)
 
-    problems = faults[:5] + [f"and {len(faults) - 5:,} more like these"] * (len(faults) > 5)
+    promised = max(int(config.real(field, 0)) for field in _PREDICTION_FIELDS)
+    unused = stored.unused(
+        {rf"layers\.{settings.layers + extra}\.": _PREDICTION for extra in range(min(promised, 64))}
+    )
+    problems = faults[:_SHOWN_FAULTS]
+    if len(faults) > _SHOWN_FAULTS:
+        problems.append(f"and {len(faults) - _SHOWN_FAULTS:,} more like these")
     if missing:
-        problems.append(f"missing tensors: {listing(missing)}")
-    if unused:
-        problems.append(f"tensors that {family.model_type} does not have: {listing(sorted(unused))}")
-    if not tied and not _stored_name(head := family.weights[_HEAD].source, stored):
-        problems.append(f"the output head {head} is missing, and tie_word_embeddings is not true")
+        problems.append(f"missing tensors: {listing(list(dict.fromkeys(missing)))}")
+    if unknown := unused.pop(None, None):
+        problems.append(
+            f"tensors that {family.model_type} does not have: {listing(sorted(t.name for t in unknown))}"
+        )
     if problems:
         raise problems_error(f"The weights do not fit {config.path}", problems)
 
+    for what, dropped in unused.items():
+        size = human_count(sum(tensor.weight_count for tensor in dropped))
+        reporter.note(f"Left out: {what} ({plural(len(dropped), 'tensor')}, {size} parameters).")
+    if promised and _PREDICTION not in unused:
+        reporter.note(
+            "The config promises multi-token prediction layers that the weights lack. They are left out."
+        )
     if tied and _HEAD in tensors:
         if _same_values(tensors[_HEAD], tensors[_EMBEDDING]):
             del tensors[_HEAD]
@@ -67,15 +92,6 @@ def map_tensors(
     return tensors
 
 
-def _as_float32(tensor: Tensor) -> Tensor:
-    """llama.cpp computes with norms and biases as they are stored, and aborts on 16-bit ones."""
-    return replace(
-        tensor, type=TensorType.F32, read=lambda start, stop: tensor.values(start, stop).view(np.uint8)
-    )
-
-
 def _same_values(first: Tensor, second: Tensor) -> bool:
-    return all(
-        np.array_equal(first.values(*rows), second.values(*rows))
-        for rows in first.row_ranges(_COMPARED_WEIGHTS)
-    )
+    ranges = first.row_ranges(_COMPARED_WEIGHTS)
+    return all(np.array_equal(first.values(*rows), second.values(*rows)) for rows in ranges)

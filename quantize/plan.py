@@ -58,7 +58,9 @@ def make_plan(
     facts = Facts.of(replace(model, metadata=Metadata({**model.metadata, **overrides.keys})), has_imatrix)
     chosen = {choice.source.name: choice for choice in _choose(model, preset, overrides, facts)}
     choices = tuple(chosen[name] for name in model.tensors)
-    lossy = [choice.source for choice in choices if choice.source.type not in (*FLOAT_TYPES, choice.type)]
+    lossy = [
+        choice.source for choice in choices if choice.is_quantized and choice.source.type not in FLOAT_TYPES
+    ]
     if lossy and not overrides.allow_requantize:
         raise GgufkitError(
             f"The model is already quantized ({lossy[0].name} is {lossy[0].type.name}), and quantizing again adds to its loss.",
@@ -92,6 +94,9 @@ def _choose(model: Model, preset: Preset, overrides: Overrides, facts: Facts) ->
         tensor, role = model.tensors[name], Role.of(name)
         if not is_quantizable(tensor):
             yield Choice(tensor, tensor.type, "never quantized")
+            continue
+        if tensor.type is TensorType.MXFP4 and not overrides.allow_requantize:
+            yield Choice(tensor, tensor.type, "trained in MXFP4")
             continue
         if role is Role.OUTPUT and overrides.leave_output:
             yield Choice(tensor, tensor.type, "--leave-output-tensor")

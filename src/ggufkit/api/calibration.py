@@ -62,7 +62,7 @@ class CalibrationRun:
         family = family_of_model(model)
         if problems := family.tensor_problems(model):
             raise problems_error(f"The model is not a whole {family.architecture} model", problems)
-        chunks = self._cut(model)
+        settings, chunks = family.settings(model), self._cut(model)
 
         from ggufkit.imatrix.collect import collect, estimate_seconds  # imports torch
 
@@ -70,12 +70,12 @@ class CalibrationRun:
         self._reporter.note(
             f"Calibration on {plural(len(chunks), 'chunk')} of {max(map(len, chunks)):,} tokens from "
             f"{', '.join(datasets) if self._options.files else 'the shipped text'} is estimated to take "
-            f"{human_duration(estimate_seconds(model, chunks, self._threads))} on {plural(self._threads, 'thread')}."
+            f"{human_duration(estimate_seconds(settings, chunks, self._threads))} on {plural(self._threads, 'thread')}."
         )
         entries = (
             {}
             if dry_run
-            else collect(model, family.graph, chunks, self._threads, process_output, self._reporter)
+            else collect(settings, family.graph, chunks, self._threads, process_output, self._reporter)
         )
         return Imatrix(entries, datasets, len(chunks), self._options.chunk_size, fingerprint(model))
 

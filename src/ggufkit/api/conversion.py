@@ -27,6 +27,7 @@ def convert_model(
     model_name: str | None = None,
     vocabulary: VocabOptions | None = None,
     revision: str | None = None,
+    base: StrPath | None = None,
     threads: int | None = None,
     dry_run: bool = False,
     force: bool = False,
@@ -42,11 +43,16 @@ def convert_model(
     reporter, threads = Reporter(on_event), thread_count(threads)
     destination = Destination(output, [model], force, dry_run)
     source = open_model(
-        model, reporter, revision=revision, vocabulary=vocabulary, name=model_name, vocab_only=vocab_only
+        model,
+        reporter,
+        revision=revision,
+        base=base,
+        vocabulary=vocabulary,
+        name=model_name,
+        vocab_only=vocab_only,
     )
     preset = PRESETS[_sixteen_bit_type(source).name if outtype.lower() == "auto" else outtype.upper()]
-    overrides = Overrides(pure=True, allow_requantize=not preset.is_quantized)
-    plan = make_plan(source, preset, overrides, False, reporter)
+    plan = make_plan(source, preset, Overrides(pure=True), False, reporter)
     target = destination.output(source, "vocab" if vocab_only else preset.name, plan.layout.file_size)
     if not dry_run:
         write_plan(plan, {}, target, threads, reporter, f"Converting to {preset.name}")

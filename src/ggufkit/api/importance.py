@@ -7,6 +7,7 @@ from ggufkit.api.calibration import Calibration, CalibrationRun
 from ggufkit.api.naming import Destination
 from ggufkit.api.opening import StrPath, open_model
 from ggufkit.api.results import ImatrixFile
+from ggufkit.imatrix.coverage import report_coverage
 from ggufkit.imatrix.files import read_imatrix, write_imatrix
 from ggufkit.imatrix.matching import check_belongs, check_same_model
 from ggufkit.imatrix.matrix import merge
@@ -27,6 +28,7 @@ def compute_imatrix(
     allow_other_imatrix: bool = False,
     vocabulary: VocabOptions | None = None,
     revision: str | None = None,
+    base: StrPath | None = None,
     threads: int | None = None,
     dry_run: bool = False,
     force: bool = False,
@@ -53,7 +55,11 @@ def compute_imatrix(
         for path in (Path(file).expanduser() for file in in_files)
     ]
     run = CalibrationRun(options, threads, reporter) if calibrates else None
-    source = None if model is None else open_model(model, reporter, revision=revision, vocabulary=vocabulary)
+    source = (
+        None
+        if model is None
+        else open_model(model, reporter, revision=revision, base=base, vocabulary=vocabulary)
+    )
     target = destination.output(source, "imatrix", suffix=f".{output_format}")
     if output_format == "gguf" and target.path.suffix.lower() == ".dat":
         reporter.note(
@@ -72,6 +78,7 @@ def compute_imatrix(
         parts.append(run.run(source, process_output=process_output, dry_run=dry_run))
     matrix = merge(parts)
     if not dry_run:
+        report_coverage(matrix, reporter)
         write_imatrix(matrix, target, legacy=output_format == "dat")
     entries = None if dry_run else len(matrix.entries)
     return ImatrixFile(

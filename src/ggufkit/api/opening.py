@@ -20,6 +20,7 @@ def open_model(
     reporter: Reporter,
     *,
     revision: str | None = None,
+    base: StrPath | None = None,
     vocabulary: VocabOptions | None = None,
     name: str | None = None,
     vocab_only: bool = False,
@@ -29,11 +30,16 @@ def open_model(
         from ggufkit.convert.checkpoint import open_checkpoint
 
         return open_checkpoint(
-            source, reporter, vocabulary or VocabOptions(), name=name, vocab_only=vocab_only
+            source,
+            reporter,
+            vocabulary or VocabOptions(),
+            name=name,
+            vocab_only=vocab_only,
+            base=os.fspath(base) if base else None,
         )
-    if vocabulary and (vocabulary.vocab_type or vocabulary.pre):
+    if base or (vocabulary and (vocabulary.vocab_type or vocabulary.pre)):
         raise GgufkitError(
-            f"--vocab-type and --pre apply to checkpoints, and {source} is a GGUF file.", usage=True
+            f"--base, --vocab-type and --pre apply to checkpoints, and {source} is a GGUF file.", usage=True
         )
     opened = read_model(source)
     if holds_imatrix(opened):

@@ -9,6 +9,7 @@ from ggufkit.api.calibration import Calibration, CalibrationRun
 from ggufkit.api.naming import Destination
 from ggufkit.api.opening import StrPath, open_model
 from ggufkit.api.results import ModelFile, describe_plan
+from ggufkit.imatrix.coverage import report_coverage
 from ggufkit.imatrix.files import read_imatrix
 from ggufkit.imatrix.matching import check_belongs, importance_for
 from ggufkit.imatrix.matrix import Imatrix
@@ -48,6 +49,7 @@ def quantize_model(
     override_kv: Sequence[str] = (),
     vocabulary: VocabOptions | None = None,
     revision: str | None = None,
+    base: StrPath | None = None,
     threads: int | None = None,
     dry_run: bool = False,
     force: bool = False,
@@ -83,7 +85,7 @@ def quantize_model(
     matrix = read_imatrix(Path(imatrix).expanduser()) if imatrix else None
     run = CalibrationRun(options, threads, reporter) if calibrate else None
 
-    source = open_model(model, reporter, revision=revision, vocabulary=vocabulary)
+    source = open_model(model, reporter, revision=revision, base=base, vocabulary=vocabulary)
     if matrix and imatrix:
         check_belongs(matrix, Path(imatrix), source, allow_other_imatrix)
     overrides = replace(overrides, keys=parse_key_overrides(override_kv, source.metadata))
@@ -98,6 +100,7 @@ def quantize_model(
     if not dry_run:
         importance = importance_for(matrix, source) if matrix else {}
         if matrix and not include_weights and not exclude_weights:
+            report_coverage(matrix, reporter)
             _warn_of_unweighted(plan, importance, reporter)
         write_plan(plan, importance, target, threads, reporter, f"Quantizing to {preset.name}")
     return describe_plan(plan, target.path, written=not dry_run)

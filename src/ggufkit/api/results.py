@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ggufkit.format.model import bits_per_weight
+from ggufkit.format.model import Model, bits_per_weight
 from ggufkit.quantize.plan import Plan
 
 
@@ -27,6 +27,7 @@ class ModelFile:
     size: int
     parameters: int
     bits_per_weight: float
+    purpose: str  # decoder, encoder-decoder or embedding
     has_chat_template: bool
     tensors: tuple[PlannedTensor, ...]
 
@@ -53,6 +54,7 @@ def describe_plan(plan: Plan, path: Path, written: bool) -> ModelFile:
         size=plan.layout.file_size,
         parameters=sum(tensor.weight_count for tensor in targets),
         bits_per_weight=bits_per_weight(targets),
+        purpose=Model(plan.metadata, {}).purpose,
         has_chat_template="tokenizer.chat_template" in plan.metadata,
         tensors=tuple(
             PlannedTensor(

@@ -13,9 +13,9 @@ from ggufkit.cli.terminal import show, showing_events
 
 def _list_models(asked: bool) -> None:
     if asked:
-        from ggufkit.families import FAMILIES
+        from ggufkit.families import all_families
 
-        show(*(name for family in FAMILIES for name in family.classes))
+        show(*(name for family in all_families() for name in family.classes))
         raise typer.Exit
 
 
@@ -33,6 +33,7 @@ def convert(
     pre: options.Pre = None,
     allow_mismatch: options.AllowMismatch = False,
     revision: options.Revision = None,
+    base: options.Base = None,
     threads: options.Threads = None,
     dry_run: options.DryRun = False,
     force: options.Force = False,
@@ -60,6 +61,7 @@ def convert(
             model_name=model_name,
             vocabulary=ggufkit.VocabOptions(vocab_type, pre, allow_mismatch),
             revision=revision,
+            base=base,
             threads=threads,
             dry_run=dry_run,
             force=force,

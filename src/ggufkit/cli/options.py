@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-MODEL_HELP = "A checkpoint folder, a Hugging Face id, a GGUF file, or owner/repo:TYPE for one on the Hub."
+MODEL_HELP = "A checkpoint or LoRA adapter (folder or Hugging Face id), a GGUF file, or owner/repo:TYPE for one on the Hub."
 
 Model = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP, show_default=False)]
 File = Annotated[
@@ -16,6 +16,10 @@ OutputPath = Annotated[
 ]
 Threads = Annotated[int | None, Option("-t", "--threads", metavar="N", help="[default: all cores]")]
 Revision = Annotated[str | None, Option("--revision", metavar="REV", help="The Hub branch, tag or commit.")]
+Base = Annotated[
+    str | None,
+    Option("--base", metavar="MODEL", help="The base of a LoRA adapter. [default: from its config]"),
+]
 DryRun = Annotated[bool, Option("--dry-run", help="Show what would be written, and write nothing.")]
 Force = Annotated[bool, Option("--force", help="Replace the output if it exists.")]
 Quiet = Annotated[bool, Option("-q", "--quiet", help="No progress or notes; warnings and errors only.")]

@@ -1,41 +1,63 @@
-"""The model families. Each is declared once, and conversion, calibration and verification all use that."""
+"""The model families. Each is declared once, and conversion, calibration and verification all use that.
 
-from ggufkit.families.family import Family
-from ggufkit.families.llama import LLAMA, MISTRAL
+Every `Family` in a module of this package is supported: there is no list to add it to.
+"""
+
+import pkgutil
+from functools import cache
+from importlib import import_module
+
+from ggufkit.families.parts.family import Family
 from ggufkit.format.model import Model
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.sources.config import Config
 
-FAMILIES = (LLAMA, MISTRAL)
+
+@cache
+def all_families() -> tuple[Family, ...]:
+    modules = (import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__))
+    declared = (value for module in modules for value in vars(module).values() if isinstance(value, Family))
+    return tuple({family.model_type: family for family in declared}.values())
 
 
-def family_of_config(config: Config) -> Family:
-    classes, model_type = config.texts("architectures"), config.text("model_type", "")
-    for family in FAMILIES:
-        if set(classes) & set(family.classes) or (not classes and model_type == family.model_type):
-            return family
-    if not classes and not model_type:
+def family_of_config(config: Config) -> tuple[Family, Config]:
+    """The family, and the text model's config with that family's defaults."""
+    if "text_config" in config:
+        inner = config.section("text_config")
+        outer = {key: config.fields[key] for key in ("tie_word_embeddings", "vocab_size") if key in config}
+        candidates, text = [config, inner], inner.with_defaults(outer)
+    else:
+        candidates, text = [config], config
+    for candidate in candidates:
+        classes, model_type = candidate.texts("architectures"), candidate.text("model_type", "")
+        for family in all_families():
+            if set(classes) & set(family.classes) or (
+                not classes and model_type in (family.model_type, *family.other_model_types)
+            ):
+                return family, text.with_defaults(family.config_defaults)
+    if not (named := ", ".join(config.texts("architectures")) or config.text("model_type", "")):
         raise GgufkitError(
             f"{config.path} names no architecture: it has neither `architectures` nor `model_type`."
         )
     raise GgufkitError(
-        f"{config.path} describes the architecture {', '.join(classes) or model_type}, which is not supported.",
-        f"Supported: {', '.join(family.classes[0] for family in FAMILIES)}.",
+        f"{config.path} describes the architecture {named}, which is not supported.",
+        f"Supported: {', '.join(sorted(family.classes[0] for family in all_families()))}.",
     )
 
 
 def known_family(model: Model) -> Family | None:
+    """Several families may share an architecture. They differ, if at all, in having experts."""
+    candidates = [family for family in all_families() if family.architecture == model.architecture]
     if model.layer_setting("expert_count") > 1:
-        return None
-    return next((family for family in FAMILIES if family.architecture == model.architecture), None)
+        return next((family for family in candidates if family.has_experts), None)
+    return min(candidates, key=lambda family: family.has_experts, default=None)
 
 
 def family_of_model(model: Model) -> Family:
     if family := known_family(model):
         return family
-    experts = " with experts" * (model.layer_setting("expert_count") > 1)
     raise GgufkitError(
-        f"There is no forward pass for the architecture {model.architecture}{experts}, so it cannot be calibrated.",
-        f"Supported: {', '.join(sorted({family.architecture for family in FAMILIES}))}. "
+        f"There is no forward pass for the architecture {model.architecture}, so it cannot be calibrated.",
+        f"Supported: {', '.join(sorted({family.architecture for family in all_families()}))}.\n"
         "For others, run llama-imatrix and pass its file to `gguf quantize --imatrix`.",
     )

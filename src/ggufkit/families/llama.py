@@ -1,14 +1,20 @@
-"""Llama 1 to 3, SmolLM2 and Mistral."""
+"""Llama 1 to 3, SmolLM2, Mistral and Mixtral."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ggufkit.families.decoder import DECODER, describe_decoder, embed, final_norm, gated_feed_forward, head
-from ggufkit.families.family import Description, Family, Weight
-from ggufkit.families.transforms import pair_halves
-from ggufkit.forward.graph import Graph
+from ggufkit.families.parts import decoder
+from ggufkit.families.parts.experts import (
+    describe_experts,
+    expert_feed_forward,
+    expert_weights,
+    router_weight,
+)
+from ggufkit.families.parts.family import Description, Family, Weight
+from ggufkit.families.parts.transforms import pair_halves
+from ggufkit.forward.settings import Settings
 from ggufkit.runtime.progress import Reporter
 from ggufkit.sources.config import Config
 
@@ -17,35 +23,46 @@ if TYPE_CHECKING:
 
     from ggufkit.forward.ops import Ops
 
-# fmt: off
-WEIGHTS = DECODER | {
-    "rope_freqs.weight":        Weight(None, "rope_pairs", optional=True),
-    "blk.{n}.attn_q.weight":    Weight("model.layers.{n}.self_attn.q_proj.weight", "width q_width", pair_halves),
-    "blk.{n}.attn_k.weight":    Weight("model.layers.{n}.self_attn.k_proj.weight", "width kv_width", pair_halves),
-    "blk.{n}.attn_q.bias":      Weight("model.layers.{n}.self_attn.q_proj.bias", "q_width", pair_halves, optional=True),
-    "blk.{n}.attn_k.bias":      Weight("model.layers.{n}.self_attn.k_proj.bias", "kv_width", pair_halves, optional=True),
-    "blk.{n}.attn_v.bias":      Weight("model.layers.{n}.self_attn.v_proj.bias", "kv_width", optional=True),
+ATTENTION = decoder.ATTENTION | {
+    "rope_freqs.weight": Weight(None, "rope_pairs", optional=True),
+    "blk.{n}.attn_q.weight": Weight("model.layers.{n}.self_attn.q_proj.weight", "width q_width", pair_halves),
+    "blk.{n}.attn_k.weight": Weight(
+        "model.layers.{n}.self_attn.k_proj.weight", "width kv_width", pair_halves
+    ),
+    "blk.{n}.attn_q.bias": Weight(
+        "model.layers.{n}.self_attn.q_proj.bias", "q_width", pair_halves, optional=True
+    ),
+    "blk.{n}.attn_k.bias": Weight(
+        "model.layers.{n}.self_attn.k_proj.bias", "kv_width", pair_halves, optional=True
+    ),
+    "blk.{n}.attn_v.bias": Weight("model.layers.{n}.self_attn.v_proj.bias", "kv_width", optional=True),
     "blk.{n}.attn_output.bias": Weight("model.layers.{n}.self_attn.o_proj.bias", "width", optional=True),
-    "blk.{n}.ffn_gate.bias":    Weight("model.layers.{n}.mlp.gate_proj.bias", "feed_forward", optional=True),
-    "blk.{n}.ffn_up.bias":      Weight("model.layers.{n}.mlp.up_proj.bias", "feed_forward", optional=True),
-    "blk.{n}.ffn_down.bias":    Weight("model.layers.{n}.mlp.down_proj.bias", "width", optional=True),
 }
-# fmt: on
+FEED_FORWARD = decoder.FEED_FORWARD | {
+    "blk.{n}.ffn_gate.bias": Weight("model.layers.{n}.mlp.gate_proj.bias", "feed_forward", optional=True),
+    "blk.{n}.ffn_up.bias": Weight("model.layers.{n}.mlp.up_proj.bias", "feed_forward", optional=True),
+    "blk.{n}.ffn_down.bias": Weight("model.layers.{n}.mlp.down_proj.bias", "width", optional=True),
+}
+EXPERTS = {
+    **router_weight("model.layers.{n}.block_sparse_moe.gate.weight", "model.layers.{n}.mlp.gate.weight"),
+    **expert_weights("model.layers.{n}.block_sparse_moe.experts", "model.layers.{n}.mlp.experts"),
+}
+
+
+class LlamaSettings(Settings):
+    @property
+    def attention_scale(self) -> float:
+        return self.real("attention.scale", 0.0) or super().attention_scale
 
 
 def describe_mistral(config: Config, reporter: Reporter) -> Description:
-    context = config.count("max_position_embeddings")
-    if (window := config.count("sliding_window", context)) < context:
-        reporter.warn(
-            f"The model attends to a sliding window of {window:,} tokens, which llama.cpp ignores for this family. "
-            f"Results match the source up to {window:,} tokens of context, and differ beyond."
-        )
-    return describe_decoder(config)
+    decoder.warn_of_ignored_window(config, reporter)
+    return decoder.describe_decoder(config, reporter)
 
 
 def attention(m: Ops, x: Tensor) -> Tensor:
     q, k, v = m.qkv(m.rms_norm("attn_norm", x))
-    q, k = m.rope(q, k)
+    q, k = m.rope(q, k, "neighbours", divisors="rope_freqs")
     return x + m.linear("attn_output", m.attend(q, k, v))
 
 
@@ -53,16 +70,44 @@ LLAMA = Family(
     architecture="llama",
     model_type="llama",
     classes=("LlamaForCausalLM", "LLaMAForCausalLM", "LlamaModel"),
-    weights=WEIGHTS,
-    describe=lambda config, reporter: describe_decoder(config),
-    graph=Graph(embed, (attention, gated_feed_forward), final_norm, head),
-    config_defaults={"max_position_embeddings": 2048},
-    buffers=("rotary_emb.inv_freq",),
+    weights=decoder.ENDS | decoder.NORMS | ATTENTION | FEED_FORWARD,
+    describe=decoder.describe_decoder,
+    graph=decoder.decoder_graph(attention, decoder.gated_feed_forward),
+    settings=LlamaSettings,
+    config_defaults={
+        "hidden_size": 4096,
+        "intermediate_size": 11008,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "max_position_embeddings": 2048,
+    },
 )
 MISTRAL = replace(
     LLAMA,
     model_type="mistral",
     classes=("MistralForCausalLM", "MistralModel"),
     describe=describe_mistral,
-    config_defaults={"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
+    config_defaults={
+        **LLAMA.config_defaults,
+        "intermediate_size": 14336,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+        "sliding_window": 4096,
+    },
+)
+MIXTRAL = replace(
+    MISTRAL,
+    model_type="mixtral",
+    classes=("MixtralForCausalLM", "MixtralModel"),
+    weights=decoder.ENDS | decoder.NORMS | ATTENTION | EXPERTS,
+    describe=lambda config, reporter: describe_mistral(config, reporter).plus(describe_experts(config)),
+    graph=decoder.decoder_graph(attention, expert_feed_forward),
+    config_defaults={
+        **MISTRAL.config_defaults,
+        "sliding_window": None,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+    },
 )

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, LlamaFileType, quants
@@ -17,6 +18,7 @@ __all__ = ["Model", "Tensor", "TensorInfo", "TensorType"]
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
+Purpose = Literal["decoder", "encoder-decoder", "embedding"]
 RowReader = Callable[[int, int], Bytes]
 
 # (values, bytes) of one block. The gguf package still has Q8_1's old size, with float32 scales.
@@ -98,6 +100,16 @@ class Tensor(TensorInfo):
     def values(self, start: int = 0, stop: int | None = None) -> Floats:
         return decode(self.read(start, self.row_count if stop is None else stop), self.type)
 
+    def part(self, index: int) -> "Tensor":
+        """One item of the outermost dimension, such as one expert's matrix."""
+        rows = self.row_count // self.shape[-1]
+        return Tensor(
+            self.name,
+            self.shape[:-1],
+            self.type,
+            lambda start, stop: self.read(index * rows + start, index * rows + stop),
+        )
+
 
 def file_tensor(info: TensorInfo, path: Path, offset: int) -> Tensor:
     """A tensor stored at `offset`. It is read, not mapped: mapped pages would count as our memory."""
@@ -136,13 +148,26 @@ class Model:
     def architecture(self) -> str:
         return self.metadata.scalar("general.architecture", str)
 
-    def layer_setting(self, key: str, default: int = 0) -> int:
-        """A count under the architecture's prefix. Of one given for each layer, the first layer's."""
+    @property
+    def purpose(self) -> Purpose:
+        """Which decides the programs that can run it."""
+        prefix = self.metadata["general.architecture"].data if "general.architecture" in self.metadata else ""
+        if f"{prefix}.decoder_start_token_id" in self.metadata or prefix == "t5":
+            return "encoder-decoder"
+        causal = self.metadata.get(f"{prefix}.attention.causal")
+        return (
+            "embedding"
+            if f"{prefix}.pooling_type" in self.metadata or (causal and causal.data is False)
+            else "decoder"
+        )
+
+    def layer_setting(self, key: str, default: int = 0, layer: int = 0) -> int:
+        """A count under the architecture's prefix, which may be given for each layer."""
         name = f"{self.architecture}.{key}"
         if (
             name in self.metadata
             and isinstance(counts := self.metadata[name].data, np.ndarray)
-            and counts.size
+            and layer < counts.size
         ):
-            return int(counts[0])
+            return int(counts[layer])
         return self.metadata.scalar(name, int, default)

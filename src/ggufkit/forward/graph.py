@@ -6,27 +6,47 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ggufkit.forward.settings import Settings
+
 if TYPE_CHECKING:
     from torch import Tensor
 
     from ggufkit.forward.ops import Ops
 
+# Maps one chunk's state, [tokens, width], to the next. The first step is given the token ids.
 Step = Callable[["Ops", "Tensor"], "Tensor"]
 
 
 @dataclass(frozen=True)
-class Graph:
-    """Each step maps one chunk's state, [tokens, width], to the next. `embed` starts from token ids."""
+class Stack:
+    """`enter` and `leave` read tensors by their full names, and each step of `layer` by names under `prefix`."""
 
-    embed: Step
+    enter: Step
     layer: tuple[Step, ...]
-    final_norm: Step
+    leave: Step
+    prefix: str = "blk"
+    depth: Callable[[Settings], int] = lambda settings: settings.layers
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One step in its place."""
+
+    step: Step
+    prefix: str
+    settings: Settings
+
+
+@dataclass(frozen=True)
+class Graph:
+    stacks: tuple[Stack, ...]
     head: Step
 
-    def body(self, layers: int) -> Iterator[tuple[str, Step]]:
-        """Every step before the head, with the prefix of the tensors that it reads."""
-        yield "", self.embed
-        for index in range(layers):
-            for step in self.layer:
-                yield f"blk.{index}.", step
-        yield "", self.final_norm
+    def body(self, settings: Settings) -> Iterator[Stage]:
+        """Every step before the head."""
+        for stack in self.stacks:
+            yield Stage(stack.enter, "", settings)
+            for index in range(stack.depth(settings)):
+                for step in stack.layer:
+                    yield Stage(step, f"{stack.prefix}.{index}.", settings.at(index))
+            yield Stage(stack.leave, "", settings)

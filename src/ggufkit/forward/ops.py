@@ -1,7 +1,9 @@
 """The operations that families build their steps from."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -12,7 +14,7 @@ from ggufkit.forward.rope import rotations
 from ggufkit.forward.settings import Rope, Settings
 from ggufkit.forward.weights import Weights
 
-Tap = Callable[[str, Tensor], None]
+Tap = Callable[[str, int, Tensor], None]  # a matrix's name, the expert or 0, and its input
 
 
 @lru_cache(maxsize=4)
@@ -20,61 +22,135 @@ def _turns(rope: Rope, positions: int, divisors: tuple[float, ...] | None) -> Te
     return torch.from_numpy(rotations(rope, positions, divisors))[:, None]
 
 
+@dataclass(frozen=True)
 class Ops:
-    """One step's view of the model, for one chunk. Names are GGUF's, without the layer and `.weight`."""
+    """One step's view of the model, for one chunk. Names are GGUF's, without the layer and `.weight`.
 
-    def __init__(self, weights: Weights, settings: Settings, prefix: str, tap: Tap) -> None:
-        self.settings = settings
-        self._weights = weights
-        self._prefix = prefix
-        self._tap = tap
+    `carried` holds what a chunk's steps leave for later ones, starting with its token ids as "ids".
+    """
 
-    def has(self, name: str) -> bool:
-        return f"{self._prefix}{name}.weight" in self._weights
+    weights: Weights
+    settings: Settings
+    prefix: str
+    tap: Tap
+    carried: dict[str, Tensor]
+    expert: int | None = None
+
+    def has(self, name: str, suffix: str = ".weight") -> bool:
+        return f"{self.prefix}{name}{suffix}" in self.weights
+
+    def tensor(self, name: str, suffix: str = ".weight") -> Tensor:
+        """A small tensor that is used as it is. Matrices go through `linear`."""
+        return self.weights.get(f"{self.prefix}{name}{suffix}", self.expert)
+
+    def _add_bias(self, name: str, x: Tensor) -> Tensor:
+        return x + self.tensor(name, ".bias") if self.has(name, ".bias") else x
 
     def linear(self, name: str, x: Tensor) -> Tensor:
         """Every product with a weight matrix comes through here, so that its input can be observed."""
-        weight, bias = f"{self._prefix}{name}.weight", f"{self._prefix}{name}.bias"
-        self._tap(weight, x)
-        y = multiply(x, self._weights[weight])
-        return y + self._weights[bias] if bias in self._weights else y
+        self.tap(f"{self.prefix}{name}.weight", self.expert or 0, x)
+        return self._add_bias(name, multiply(x, self.tensor(name)))
 
     def embed(self, name: str, ids: Tensor) -> Tensor:
-        return self._weights.rows(f"{self._prefix}{name}.weight", ids)
+        return self.weights.rows(f"{self.prefix}{name}.weight", ids)
 
-    def rms_norm(self, name: str, x: Tensor) -> Tensor:
+    def rms_norm(self, name: str | None, x: Tensor) -> Tensor:
+        """Without a name, there is no learned scale."""
         mean_square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / x.shape[-1]
-        return (x * torch.rsqrt(mean_square + self.settings.epsilon)).mul_(
-            self._weights[f"{self._prefix}{name}.weight"]
-        )
+        normed: Tensor = x * torch.rsqrt(mean_square + self.settings.real("attention.layer_norm_rms_epsilon"))
+        return normed.mul_(self.tensor(name)) if name else normed
 
-    def silu_gate(self, gate: Tensor, up: Tensor) -> Tensor:
-        """Overwrites `gate`, which is the largest array of a layer."""
-        return functional.silu(gate, inplace=True).mul_(up)
+    def layer_norm(self, name: str, x: Tensor) -> Tensor:
+        epsilon = self.settings.real("attention.layer_norm_epsilon")
+        return self._add_bias(name, functional.layer_norm(x, x.shape[-1:], self.tensor(name), eps=epsilon))
+
+    def silu(self, x: Tensor) -> Tensor:
+        """Overwrites x, which is the largest array of a layer."""
+        return functional.silu(x, inplace=True)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        """The tanh approximation, which is the one llama.cpp uses."""
+        return functional.gelu(x, approximate="tanh")
+
+    def heads(self, x: Tensor) -> Tensor:
+        """[tokens, heads × head length] as [tokens, heads, head length]."""
+        return x.reshape(len(x), -1, self.settings.head_length)
 
     def qkv(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries, keys and values, each [tokens, heads, head length]."""
-        q, k, v = (
-            self.linear(name, x).view(len(x), -1, self.settings.head_length)
-            for name in ("attn_q", "attn_k", "attn_v")
-        )
-        return q, k, v
+        """Queries, keys and values in heads, from three matrices or a fused one."""
+        if self.has("attn_qkv"):
+            widths = [self.settings.q_width, self.settings.kv_width, self.settings.kv_width]
+            q, k, v = torch.split(self.linear("attn_qkv", x), widths, dim=-1)
+        else:
+            q, k, v = (self.linear(name, x) for name in ("attn_q", "attn_k", "attn_v"))
+        return self.heads(q), self.heads(k), self.heads(v)
 
-    def rope(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-        """Rotate each pair of neighbouring values by its position."""
-        stored = "rope_freqs.weight"
-        divisors = tuple(self._weights[stored].tolist()) if stored in self._weights else None
-        turns = _turns(self.settings.rope, len(q), divisors)
+    def rope(
+        self, q: Tensor, k: Tensor, style: Literal["neighbours", "halves"], divisors: str | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Rotate by position. `style` says which two values of a head form a pair.
+
+        `divisors` names a tensor outside the layers that, if the model has it, slows each pair down.
+        """
+        rope, stored = self.settings.rope, f"{divisors}.weight"
+        turns = _turns(
+            rope, len(q), tuple(self.weights.get(stored).tolist()) if stored in self.weights else None
+        )
 
         def rotate(x: Tensor) -> Tensor:
-            return torch.view_as_real(torch.view_as_complex(torch.unflatten(x, -1, (-1, 2))) * turns).flatten(-2)
+            moving, still = x[..., : rope.length], x[..., rope.length :]
+            if style == "neighbours":
+                moved = torch.view_as_real(
+                    torch.view_as_complex(torch.unflatten(moving, -1, (-1, 2))) * turns
+                ).flatten(-2)
+            else:
+                pairs = torch.complex(*moving.chunk(2, dim=-1)) * turns
+                moved = torch.cat([pairs.real, pairs.imag], dim=-1)
+            return torch.cat([moved, still], dim=-1) if still.numel() else moved
 
         return rotate(q), rotate(k)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Causal attention, giving [tokens, heads × head length]."""
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        causal: bool = True,
+        adjust: Callable[[Tensor], Tensor] | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """Attention within the layer's window, giving [tokens, heads × head length].
+
+        `adjust` changes the scaled scores, [heads, queries, keys]. `sinks` gives each head a further
+        score, which takes its share of the softmax and adds nothing.
+        """
+        scale, window = self.settings.attention_scale, self.settings.window
         q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-        mixed = functional.scaled_dot_product_attention(
-            q, k, v, is_causal=True, scale=self.settings.attention_scale, enable_gqa=True
-        )
-        return mixed[0].transpose(0, 1).flatten(1)
+        if adjust is None and sinks is None and not 0 < window < k.shape[2]:
+            mixed = functional.scaled_dot_product_attention(
+                q, k, v, is_causal=causal, scale=scale, enable_gqa=True
+            )[0]
+        else:
+            k, v = (x[0].repeat_interleave(q.shape[1] // x.shape[1], dim=0) for x in (k, v))
+            scores = (q[0] * scale) @ k.mT
+            scores = adjust(scores) if adjust else scores
+            if causal:
+                ago = torch.arange(scores.shape[1])[:, None] - torch.arange(scores.shape[2])
+                scores.masked_fill_((ago < 0) | (ago >= (window or scores.shape[2])), -torch.inf)
+            mixed = scores.softmax(-1) @ v
+            if sinks is not None:
+                mixed *= torch.sigmoid(scores.logsumexp(-1, keepdim=True) - sinks[:, None, None])
+        return mixed.transpose(0, 1).flatten(1)
+
+    def mix_experts(
+        self, x: Tensor, chosen: Tensor, shares: Tensor, expert: Callable[["Ops", Tensor], Tensor]
+    ) -> Tensor:
+        """Sum each token's `chosen` experts, weighted by `shares`. `expert` sees only its own part of each tensor."""
+        mixed = torch.zeros_like(x)
+        for index in chosen.unique().tolist():  # type: ignore[no-untyped-call]
+            tokens, places = torch.nonzero(chosen == index, as_tuple=True)
+            mixed.index_add_(
+                0, tokens, expert(replace(self, expert=index), x[tokens]) * shares[tokens, places, None]
+            )
+        return mixed

@@ -1,6 +1,7 @@
 """The hyperparameters of a model, from its GGUF metadata alone and with llama.cpp's defaults."""
 
 from dataclasses import dataclass
+from typing import Self
 
 from ggufkit.format.metadata import ValueType
 from ggufkit.format.model import Model
@@ -17,19 +18,67 @@ class Rope:
     attention_factor: float
 
 
-@dataclass(frozen=True)
 class Settings:
-    layers: int
-    context: int
-    vocabulary: int
-    width: int
-    feed_forward: int
-    heads: int
-    kv_heads: int
-    head_length: int
-    epsilon: float
-    attention_scale: float
-    rope: Rope
+    """The settings as one layer sees them. A family subclasses this for what llama.cpp fixes in its code."""
+
+    def __init__(self, model: Model, layer: int = 0) -> None:
+        self.model = model
+        self.layer = layer
+
+    def at(self, layer: int) -> Self:
+        return type(self)(self.model, layer)
+
+    def key(self, name: str) -> str:
+        return f"{self.model.architecture}.{name}"
+
+    def count(self, name: str, default: int | None = None) -> int:
+        """A whole number, or this layer's item of an array. Without a default, it must be there and positive."""
+        number = self.model.layer_setting(name, default or 0, self.layer)
+        if default is None and number <= 0:
+            raise GgufkitError(f"The key {self.key(name)} is missing or zero.")
+        return number
+
+    def real(self, name: str, default: float | None = None) -> float:
+        return self.model.metadata.scalar(self.key(name), float, ... if default is None else default)
+
+    @property
+    def layers(self) -> int:
+        return self.count("block_count")
+
+    @property
+    def context(self) -> int:
+        return self.count("context_length")
+
+    @property
+    def vocabulary(self) -> int:
+        if "tokenizer.ggml.tokens" not in self.model.metadata:
+            return self.count("vocab_size")
+        return len(self.model.metadata.array("tokenizer.ggml.tokens", ValueType.STRING))
+
+    @property
+    def width(self) -> int:
+        return self.count("embedding_length")
+
+    @property
+    def feed_forward(self) -> int:
+        return self.count("feed_forward_length")
+
+    @property
+    def heads(self) -> int:
+        return self.count("attention.head_count")
+
+    @property
+    def kv_heads(self) -> int:
+        shared = self.count("attention.head_count_kv", 0) or self.heads
+        if self.heads % shared:
+            raise GgufkitError(
+                f"The model's {self.heads} attention heads cannot share {shared} key/value heads evenly."
+            )
+        return shared
+
+    @property
+    def head_length(self) -> int:
+        return self.count("attention.key_length", 0) or self.width // self.heads
 
     @property
     def q_width(self) -> int:
@@ -40,48 +89,41 @@ class Settings:
         return self.kv_heads * self.head_length
 
     @property
+    def qkv_width(self) -> int:
+        return self.q_width + 2 * self.kv_width
+
+    @property
+    def attention_scale(self) -> float:
+        return float(self.head_length**-0.5)
+
+    @property
+    def window(self) -> int:
+        """How many tokens, its own included, a token attends to in this layer. 0 means all."""
+        return 0
+
+    @property
+    def experts(self) -> int:
+        return self.count("expert_count", 0)
+
+    @property
+    def experts_used(self) -> int:
+        return self.count("expert_used_count")
+
+    @property
+    def expert_width(self) -> int:
+        return self.count("expert_feed_forward_length", 0) or self.feed_forward
+
+    @property
+    def rope(self) -> Rope:
+        return Rope(
+            length=self.count("rope.dimension_count", self.head_length),
+            base=self.real("rope.freq_base", 10000.0),
+            scaling=self.model.metadata.scalar(self.key("rope.scaling.type"), str, "linear"),
+            factor=self.real("rope.scaling.factor", self.real("rope.scale_linear", 0.0)) or 1.0,
+            original_context=self.count("rope.scaling.original_context_length", self.context),
+            attention_factor=self.real("rope.scaling.attn_factor", 1.0),
+        )
+
+    @property
     def rope_pairs(self) -> int:
         return self.rope.length // 2
-
-
-def read_settings(model: Model) -> Settings:
-    metadata, prefix = model.metadata, model.architecture
-
-    def count(key: str, default: int = 0) -> int:
-        if (number := metadata.scalar(f"{prefix}.{key}", int, default)) <= 0:
-            raise GgufkitError(f"The key {prefix}.{key} is missing or zero.")
-        return number
-
-    def real(key: str, default: float) -> float:
-        return metadata.scalar(f"{prefix}.{key}", float, 0.0) or default
-
-    context, width, heads = count("context_length"), count("embedding_length"), count("attention.head_count")
-    head_length = count("attention.key_length", width // heads)
-    kv_heads = count("attention.head_count_kv", heads)
-    if heads % kv_heads:
-        raise GgufkitError(
-            f"The model's {heads} attention heads cannot share {kv_heads} key/value heads evenly."
-        )
-    has_tokens = "tokenizer.ggml.tokens" in metadata
-    return Settings(
-        layers=count("block_count"),
-        context=context,
-        vocabulary=len(metadata.array("tokenizer.ggml.tokens", ValueType.STRING))
-        if has_tokens
-        else count("vocab_size"),
-        width=width,
-        feed_forward=count("feed_forward_length"),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_length=head_length,
-        epsilon=metadata.scalar(f"{prefix}.attention.layer_norm_rms_epsilon", float),
-        attention_scale=real("attention.scale", head_length**-0.5),
-        rope=Rope(
-            length=count("rope.dimension_count", head_length),
-            base=real("rope.freq_base", 10000.0),
-            scaling=metadata.scalar(f"{prefix}.rope.scaling.type", str, "linear"),
-            factor=real("rope.scaling.factor", real("rope.scale_linear", 1.0)),
-            original_context=count("rope.scaling.original_context_length", context),
-            attention_factor=real("rope.scaling.attn_factor", 1.0),
-        ),
-    )

@@ -18,7 +18,9 @@ def _load(tensor: Tensor) -> torch.Tensor:
     for start, stop in tensor.row_ranges(_PIECE_WEIGHTS):
         stored = tensor.read(start, stop)
         if tensor.type in _TORCH_TYPES:  # torch widens with vector instructions, and numpy does not
-            whole[start:stop] = torch.from_numpy(stored).view(_TORCH_TYPES[tensor.type])
+            whole[start:stop] = torch.from_numpy(np.require(stored, requirements="CW")).view(
+                _TORCH_TYPES[tensor.type]
+            )
         else:
             whole[start:stop] = torch.from_numpy(decode(stored, tensor.type))
     return whole.reshape(tensor.shape[::-1])
@@ -29,19 +31,20 @@ class Weights:
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._loaded: dict[str, torch.Tensor] = {}
+        self._loaded: dict[tuple[str, int | None], torch.Tensor] = {}
         self._locks = {name: threading.Lock() for name in model.tensors}
         self.unread = set(model.tensors)
 
     def __contains__(self, name: str) -> bool:
         return name in self._model.tensors
 
-    def __getitem__(self, name: str) -> torch.Tensor:
+    def get(self, name: str, expert: int | None = None) -> torch.Tensor:
+        """A whole tensor, or one expert's part of it."""
         tensor = self._tensor(name)
         with self._locks[name]:
-            if name not in self._loaded:
-                self._loaded[name] = _load(tensor)
-            return self._loaded[name]
+            if (name, expert) not in self._loaded:
+                self._loaded[name, expert] = _load(tensor if expert is None else tensor.part(expert))
+            return self._loaded[name, expert]
 
     def rows(self, name: str, indexes: torch.Tensor) -> torch.Tensor:
         """Some rows of an embedding, without the rest."""

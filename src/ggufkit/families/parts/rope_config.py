@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ggufkit.families.family import Description
+from ggufkit.families.parts.family import Description
 from ggufkit.format.metadata import f32, string, u32
 from ggufkit.format.model import array_tensor
 from ggufkit.forward.rope import YARN_FAST_TURNS, YARN_SLOW_TURNS, frequencies, yarn_magnitude

@@ -1,0 +1,52 @@
+"""How well calibration reached each expert."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ggufkit.imatrix.matrix import Imatrix
+from ggufkit.runtime.progress import Reporter
+
+# The mean of n squared normal values is off by sqrt(2 / n): a quarter, here.
+ENOUGH_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """Experts are counted in every layer. `thin` ones were reached, but by too few tokens."""
+
+    experts: int
+    unreached: int
+    thin: int
+    least_tokens: int
+    median_tokens: int
+
+
+def expert_coverage(matrix: Imatrix) -> Coverage | None:
+    # All of one layer's expert matrices see the same tokens.
+    by_layer = {
+        name.rsplit(".", 2)[0]: entry.counts
+        for name, entry in matrix.entries.items()
+        if len(entry.counts) > 1
+    }
+    if not by_layer:
+        return None
+    counts = np.concatenate(list(by_layer.values()))
+    unreached, few = int((counts == 0).sum()), int((counts < ENOUGH_TOKENS).sum())
+    return Coverage(len(counts), unreached, few - unreached, int(counts.min()), int(np.median(counts)))
+
+
+def report_coverage(matrix: Imatrix, reporter: Reporter) -> None:
+    if not (coverage := expert_coverage(matrix)):
+        return
+    if not coverage.unreached and not coverage.thin:
+        reporter.note(
+            f"Expert coverage: all {coverage.experts:,} experts were reached, each by at least "
+            f"{coverage.least_tokens:,} tokens (median {coverage.median_tokens:,})."
+        )
+        return
+    reporter.warn(
+        f"Expert coverage: of {coverage.experts:,} experts over all layers, {coverage.unreached:,} saw no token "
+        f"and get neutral weights, and {coverage.thin:,} saw fewer than {ENOUGH_TOKENS}.\n"
+        "More text, and more varied text, is needed to reach them: raise --chunks (-1 for all), or add -f files."
+    )

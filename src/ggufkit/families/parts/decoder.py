@@ -1,0 +1,112 @@
+"""What Llama-like decoders share: the usual table, settings and steps."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ggufkit.families.parts.family import Description, Weight
+from ggufkit.families.parts.rope_config import describe_rope
+from ggufkit.format.metadata import f32, u32
+from ggufkit.forward.graph import Graph, Stack, Step
+from ggufkit.runtime.progress import Reporter
+from ggufkit.sources.config import Config
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ggufkit.forward.ops import Ops
+
+SILU = ("silu", "swish")
+
+ENDS = {
+    "token_embd.weight": Weight("model.embed_tokens.weight", "width vocabulary"),
+    "output_norm.weight": Weight("model.norm.weight", "width"),
+    "output.weight": Weight("lm_head.weight", "width vocabulary", optional=True),
+}
+NORMS = {
+    "blk.{n}.attn_norm.weight": Weight("model.layers.{n}.input_layernorm.weight", "width"),
+    "blk.{n}.ffn_norm.weight": Weight("model.layers.{n}.post_attention_layernorm.weight", "width"),
+}
+ATTENTION = {
+    "blk.{n}.attn_q.weight": Weight("model.layers.{n}.self_attn.q_proj.weight", "width q_width"),
+    "blk.{n}.attn_k.weight": Weight("model.layers.{n}.self_attn.k_proj.weight", "width kv_width"),
+    "blk.{n}.attn_v.weight": Weight("model.layers.{n}.self_attn.v_proj.weight", "width kv_width"),
+    "blk.{n}.attn_output.weight": Weight("model.layers.{n}.self_attn.o_proj.weight", "q_width width"),
+}
+QK_NORM = {
+    "blk.{n}.attn_q_norm.weight": Weight("model.layers.{n}.self_attn.q_norm.weight", "head_length"),
+    "blk.{n}.attn_k_norm.weight": Weight("model.layers.{n}.self_attn.k_norm.weight", "head_length"),
+}
+FEED_FORWARD = {
+    "blk.{n}.ffn_gate.weight": Weight("model.layers.{n}.mlp.gate_proj.weight", "width feed_forward"),
+    "blk.{n}.ffn_up.weight": Weight("model.layers.{n}.mlp.up_proj.weight", "width feed_forward"),
+    "blk.{n}.ffn_down.weight": Weight("model.layers.{n}.mlp.down_proj.weight", "feed_forward width"),
+}
+DECODER = ENDS | NORMS | ATTENTION | FEED_FORWARD
+
+
+def require_activation(config: Config, field: str, allowed: tuple[str, ...]) -> None:
+    if (activation := config.text(field, allowed[0])) not in allowed:
+        raise config.unsupported(f"the activation {activation!r}")
+
+
+def head_length_of(config: Config) -> int:
+    return config.count("head_dim", config.count("hidden_size") // config.count("num_attention_heads"))
+
+
+def describe_shape(config: Config) -> Description:
+    """The sizes, without the activation or the rotary settings."""
+    heads = config.count("num_attention_heads")
+    return Description(
+        {
+            "block_count": u32(config.count("num_hidden_layers")),
+            "context_length": u32(config.count("max_position_embeddings")),
+            "embedding_length": u32(config.count("hidden_size")),
+            "feed_forward_length": u32(config.count("intermediate_size")),
+            "attention.head_count": u32(heads),
+            "attention.head_count_kv": u32(config.count("num_key_value_heads", heads)),
+            "attention.key_length": u32(head_length_of(config)),
+            "attention.value_length": u32(head_length_of(config)),
+            "attention.layer_norm_rms_epsilon": f32(config.real("rms_norm_eps", 1e-6)),
+        }
+    )
+
+
+def describe_decoder(config: Config, reporter: Reporter) -> Description:
+    require_activation(config, "hidden_act", SILU)
+    rope = describe_rope(config, head_length_of(config))
+    return Description({**describe_shape(config).settings, **rope.settings}, rope.tensors)
+
+
+def warn_of_ignored_window(config: Config, reporter: Reporter) -> None:
+    context = config.count("max_position_embeddings")
+    if 0 < (window := int(config.real("sliding_window", 0))) < context:
+        reporter.warn(
+            f"The model attends to a sliding window of {window:,} tokens, which llama.cpp ignores for this family. "
+            f"Results match the source up to {window:,} tokens of context, and differ beyond."
+        )
+
+
+def embed(m: Ops, ids: Tensor) -> Tensor:
+    return m.embed("token_embd", ids)
+
+
+def swiglu(m: Ops, x: Tensor, suffix: str = "") -> Tensor:
+    gated = m.silu(m.linear(f"ffn_gate{suffix}", x)).mul_(m.linear(f"ffn_up{suffix}", x))
+    return m.linear(f"ffn_down{suffix}", gated)
+
+
+def gated_feed_forward(m: Ops, x: Tensor) -> Tensor:
+    return x + swiglu(m, m.rms_norm("ffn_norm", x))
+
+
+def final_norm(m: Ops, x: Tensor) -> Tensor:
+    return m.rms_norm("output_norm", x)
+
+
+def head(m: Ops, x: Tensor) -> Tensor:
+    return m.linear("output" if m.has("output") else "token_embd", x)
+
+
+def decoder_graph(*layer: Step) -> Graph:
+    return Graph((Stack(embed, layer, final_norm),), head)

@@ -1,0 +1,99 @@
+"""Qwen2, Qwen2.5, Qwen3 and Qwen3-MoE."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ggufkit.families.parts import decoder
+from ggufkit.families.parts.experts import (
+    describe_experts,
+    expert_feed_forward,
+    expert_weights,
+    router_weight,
+)
+from ggufkit.families.parts.family import Description, Family, Weight
+from ggufkit.runtime.progress import Reporter
+from ggufkit.sources.config import Config
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ggufkit.forward.ops import Ops
+
+QKV_BIAS = {
+    "blk.{n}.attn_q.bias": Weight("model.layers.{n}.self_attn.q_proj.bias", "q_width", optional=True),
+    "blk.{n}.attn_k.bias": Weight("model.layers.{n}.self_attn.k_proj.bias", "kv_width", optional=True),
+    "blk.{n}.attn_v.bias": Weight("model.layers.{n}.self_attn.v_proj.bias", "kv_width", optional=True),
+}
+EXPERTS = router_weight("model.layers.{n}.mlp.gate.weight") | expert_weights("model.layers.{n}.mlp.experts")
+
+
+def describe_qwen(config: Config, reporter: Reporter) -> Description:
+    if config.flag("use_sliding_window", False):
+        decoder.warn_of_ignored_window(config, reporter)
+    return decoder.describe_decoder(config, reporter)
+
+
+def describe_qwen2(config: Config, reporter: Reporter) -> Description:
+    if decoder.head_length_of(config) * config.count("num_attention_heads") != config.count("hidden_size"):
+        raise config.unsupported("heads that do not add up to hidden_size")
+    return describe_qwen(config, reporter)
+
+
+def describe_qwen3_moe(config: Config, reporter: Reporter) -> Description:
+    if not config.flag("norm_topk_prob", False):
+        raise config.unsupported("expert shares that are not normalised (norm_topk_prob)")
+    if config.fields.get("mlp_only_layers") or config.count("decoder_sparse_step", 1) != 1:
+        raise config.unsupported("layers without experts")
+    return describe_qwen(config, reporter).plus(describe_experts(config))
+
+
+def qwen2_attention(m: Ops, x: Tensor) -> Tensor:
+    q, k, v = m.qkv(m.rms_norm("attn_norm", x))
+    q, k = m.rope(q, k, "halves")
+    return x + m.linear("attn_output", m.attend(q, k, v))
+
+
+def qwen3_attention(m: Ops, x: Tensor) -> Tensor:
+    q, k, v = m.qkv(m.rms_norm("attn_norm", x))
+    q, k = m.rope(m.rms_norm("attn_q_norm", q), m.rms_norm("attn_k_norm", k), "halves")
+    return x + m.linear("attn_output", m.attend(q, k, v))
+
+
+QWEN2 = Family(
+    architecture="qwen2",
+    model_type="qwen2",
+    classes=("Qwen2ForCausalLM", "Qwen2Model"),
+    weights=decoder.DECODER | QKV_BIAS,
+    describe=describe_qwen2,
+    graph=decoder.decoder_graph(qwen2_attention, decoder.gated_feed_forward),
+    config_defaults={"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096},
+)
+QWEN3 = replace(
+    QWEN2,
+    architecture="qwen3",
+    model_type="qwen3",
+    classes=("Qwen3ForCausalLM", "Qwen3Model"),
+    weights=decoder.DECODER | decoder.QK_NORM | QKV_BIAS,
+    describe=describe_qwen,
+    graph=decoder.decoder_graph(qwen3_attention, decoder.gated_feed_forward),
+    config_defaults={**QWEN2.config_defaults, "head_dim": 128},
+)
+QWEN3_MOE = replace(
+    QWEN2,
+    architecture="qwen3moe",
+    model_type="qwen3_moe",
+    classes=("Qwen3MoeForCausalLM", "Qwen3MoeModel"),
+    weights=decoder.ENDS | decoder.NORMS | decoder.ATTENTION | decoder.QK_NORM | EXPERTS,
+    describe=describe_qwen3_moe,
+    graph=decoder.decoder_graph(qwen3_attention, expert_feed_forward),
+    config_defaults={
+        **QWEN2.config_defaults,
+        "num_key_value_heads": 4,
+        "intermediate_size": 6144,
+        "moe_intermediate_size": 768,
+        "num_local_experts": 128,
+        "num_experts_per_tok": 8,
+    },
+)
