@@ -1,5 +1,8 @@
 """A checkpoint's tokenizer as GGUF metadata, checked against the tokenizer it came from."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +21,19 @@ from ggufkit.vocab.split_rules import NOT_REBUILT, RULE_NAMED, RULES
 from ggufkit.vocab.tokenizer import load_tokenizer
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A vocabulary is up to a million small objects without a cycle, which it would walk again and again."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
+
+
+@_collector_paused()
 def vocabulary_metadata(
     folder: Path, *, rows: int | None, model_name: str, options: VocabOptions, reporter: Reporter
 ) -> Metadata:
@@ -81,8 +97,8 @@ def _check_droppable(
     if needed := [repr(text) for n, text in beyond.items() if n not in added or n in used or text in written]:
         configured = "no size" if settings.vocab_size is None else f"{settings.vocab_size:,}"
         raise GgufkitError(
-            f"{source.path} has {source.size:,} tokens, config.json gives {configured}, and the embedding has "
-            f"{rows:,} rows. These tokens have no row and are needed: {listing(needed)}.",
+            f"{source.path} has {source.size:,} tokens, config.json gives {configured}, and the embedding "
+            f"has {rows:,} rows. These tokens have no row and are needed: {listing(needed)}.",
             "Use the tokenizer that the model was trained with, or resize the model's embedding to fit.",
         )
     reporter.note(

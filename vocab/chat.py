@@ -10,9 +10,8 @@ from typing import Any, NoReturn
 from ggufkit.format.metadata import Metadata, ValueType, string, strings
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import Reporter
-from ggufkit.runtime.text import read_text
 from ggufkit.vocab.names import KEY
-from ggufkit.vocab.settings import Settings, optional_json
+from ggufkit.vocab.settings import Settings, optional_json, unicode_text
 
 TEMPLATE_KEY = "tokenizer.chat_template"
 _TOKEN_VARIABLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep": "seperator"}
@@ -37,7 +36,7 @@ def template_metadata(settings: Settings, reporter: Reporter) -> Metadata:
     if (main := folder / "chat_template.jinja").exists():
         files["default"] = main
     configured = _named_templates(settings.tokenizer.get("chat_template"))
-    templates = _named_templates({name: read_text(path, reporter) for name, path in files.items()})
+    templates = _named_templates({name: unicode_text(path, reporter) for name, path in files.items()})
     if templates and configured and templates != configured:
         reporter.note(
             "Using the chat template files, as transformers does, not tokenizer_config.json's template."

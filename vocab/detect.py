@@ -74,5 +74,6 @@ def _compare_with_sentencepiece(source: Source, reporter: Reporter) -> None:
             lacks = f"{unlike:,} of its pieces" if unlike else f"{later:,} of its added tokens"
             state = "is stale: it lacks" if unlike else "lacks"
             reporter.note(
-                f"Using tokenizer.json ({source.size:,} tokens). {path.name} ({len(pieces):,}) {state} {lacks}."
+                f"Using tokenizer.json, with {source.size:,} tokens. "
+                f"{path.name}, with {len(pieces):,}, {state} {lacks}."
             )

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import tokenizers
@@ -75,19 +76,26 @@ def sentencepiece_engine(ids: dict[str, int], scores: Sequence[float], space_pre
     return lambda texts: [encode(text) for text in texts]
 
 
+def _merge_model(vocabulary: dict[str, int], merges: Sequence[str], rule: SplitRule) -> models.Model:
+    # Of a merge listed twice llama.cpp keeps the first, and the library the last.
+    distinct = dict.fromkeys(merges)
+    pairs = [merge.partition(" ")[::2] for merge in distinct]
+    # With an entry as long as any merge, the library refuses an unknown token instead of panicking.
+    vocabulary[" " * 4 * max(map(len, distinct), default=1)] = max(vocabulary.values()) + 1
+    build = partial(models.BPE, vocabulary, ignore_merges=rule.whole_words, byte_fallback=not rule.byte_level)
+    try:
+        return build(pairs)
+    except Exception:  # rare, and looking for it beforehand takes longer than building
+        return build([pair for pair in pairs if all(part in vocabulary for part in (*pair, "".join(pair)))])
+
+
 def merge_engine(ids: dict[str, int], merges: Sequence[str], rule: SplitRule, size: int) -> Engine:
     """Applies listed merges inside each word. `size` is the number of tokens in the file."""
     # A byte without a token is dropped only after merging, so it keeps its neighbours apart.
     alphabet = pre_tokenizers.ByteLevel.alphabet() if rule.byte_level else BYTE_PIECES
     absent = [symbol for symbol in alphabet if symbol not in ids]
     vocabulary = ids | {symbol: size + offset for offset, symbol in enumerate(absent)}
-    # Of a merge listed twice llama.cpp keeps the first, and the library the last.
-    pairs = [
-        (left, right)
-        for left, _, right in (merge.partition(" ") for merge in dict.fromkeys(merges))
-        if left in vocabulary and right in vocabulary and left + right in vocabulary
-    ]
-    model = models.BPE(vocabulary, pairs, ignore_merges=rule.whole_words, byte_fallback=not rule.byte_level)
+    model = _merge_model(vocabulary, merges, rule)
     encode = _batch_encoder(model, rule.splitter())
 
     def encode_all(texts: list[str]) -> list[list[int]]:

@@ -11,6 +11,7 @@ from tokenizers import Regex, Tokenizer, normalizers
 from ggufkit.vocab.limits import between_tokens, uncovered_limit, without_tokens
 from ggufkit.vocab.names import BYTE_PIECES, SPACE
 from ggufkit.vocab.pipeline import Pipeline
+from ggufkit.vocab.scores import unmerged_pieces
 from ggufkit.vocab.settings import AddedToken
 from ggufkit.vocab.source import Limit
 from ggufkit.vocab.split_match import SplitMatch
@@ -90,7 +91,7 @@ def byte_level_limits(
         words := _unmerged_words(tokenizer, model, spell)
     ):
         does = "takes" if rule.whole_words else "does not take"
-        cause = f"llama.cpp's {rule.name} pre-tokenizer {does} a word whole where its merges cannot (ignore_merges)"
+        cause = f"llama.cpp's {rule.name} rule {does} a token that the merges cannot build (ignore_merges)"
         limits.append(Limit(cause, without_tokens(words), tuple(words[:3]), certain=True))
     return limits
 
@@ -98,14 +99,8 @@ def byte_level_limits(
 def _unmerged_words(tokenizer: Tokenizer, model: dict[str, Any], spell: Callable[[str], str]) -> list[str]:
     """The words that are tokens, and that merging does not make whole."""
     added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
-    merger = tokenizer.model
-    setting, merger.ignore_merges = merger.ignore_merges, False
-    try:
-        unmerged = [
-            piece for piece in model["vocab"] if len(merger.tokenize(piece)) > 1 and piece not in added
-        ]
-    finally:
-        merger.ignore_merges = setting
+    pieces = {token_id: piece for piece, token_id in model["vocab"].items() if piece not in added}
+    unmerged = unmerged_pieces(tokenizer.model, pieces)
     split = tokenizer.pre_tokenizer.pre_tokenize_str
     return [spell(piece) for piece in unmerged if [word for word, _ in split(spell(piece))] == [piece]]
 

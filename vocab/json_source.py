@@ -18,7 +18,7 @@ from ggufkit.vocab.draft import Draft
 from ggufkit.vocab.names import BYTE_PIECES, SPACE, looks_like_marker
 from ggufkit.vocab.options import GGUF_MODELS, Kind, VocabOptions
 from ggufkit.vocab.pipeline import Pipeline
-from ggufkit.vocab.scores import UNREACHABLE, merge_scores
+from ggufkit.vocab.scores import UNREACHABLE, merge_scores, unmerged_pieces
 from ggufkit.vocab.settings import AddedToken, Settings
 from ggufkit.vocab.source import Limit, Source
 from ggufkit.vocab.split_match import SplitMatch, match_rule
@@ -227,7 +227,7 @@ class JsonSource(Source):
         return hidden
 
     def _fill_scores(self, draft: Draft, reporter: Reporter) -> None:
-        scores, stuck = merge_scores(self.pieces.values(), self._merges())
+        scores, stuck = merge_scores(self._merges(), unmerged_pieces(self.tokenizer.model, self.pieces))
         draft.scores = [scores.get(piece or "", UNREACHABLE) for piece in draft.tokens]
         if hidden := self._fill_pieces(draft, stuck):
             reporter.note(

@@ -6,10 +6,10 @@ from typing import Any
 
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import Reporter
-from ggufkit.runtime.text import read_json_object, read_text
+from ggufkit.runtime.text import read_json_object
 from ggufkit.vocab.json_source import JsonSource
 from ggufkit.vocab.options import VocabOptions
-from ggufkit.vocab.settings import Settings
+from ggufkit.vocab.settings import Settings, unicode_text
 from ggufkit.vocab.split_rules import RULE_NAMED
 
 _CLASS_RULES = {"qwen": "qwen2", "gpt2": "gpt-2", "codegen": "gpt-2", "roberta": "gpt-2", "bart": "gpt-2"}
@@ -39,7 +39,7 @@ def _surround(vocabulary: dict[str, int], first: str | None, last: str | None) -
 
 def _read_merges(path: Path, reporter: Reporter) -> list[list[str]]:
     merges = []
-    for number, line in enumerate(read_text(path, reporter).split("\n"), 1):
+    for number, line in enumerate(unicode_text(path, reporter).split("\n"), 1):
         if (pair := line.split()) and not line.startswith("#version"):
             if len(pair) != 2:
                 raise GgufkitError(f"Line {number:,} of {path} is {line[:60]!r}, and a merge is two tokens.")
@@ -60,7 +60,7 @@ def read_vocab_and_merges(
     family = next((name for name in _CLASS_RULES if settings.tokenizer_class.startswith(name)), "")
     if not family and not options.pre:
         reporter.warn(f"{path} comes with no split rule, so GPT-2's is assumed. --pre names another.")
-    rule = RULE_NAMED[_CLASS_RULES.get(family) or options.pre or "gpt-2"]
+    rule = RULE_NAMED.get(options.pre or "") or RULE_NAMED[_CLASS_RULES.get(family, "gpt-2")]
     splitter = json.loads(rule.published_splitter().__getstate__())
     if settings.flag("add_prefix_space"):
         splitter = {"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": False}
@@ -81,7 +81,7 @@ def read_vocab_and_merges(
 
 
 def read_vocab_txt(path: Path, settings: Settings, reporter: Reporter) -> JsonSource:
-    lines = read_text(path, reporter).rstrip("\n").split("\n")
+    lines = unicode_text(path, reporter).rstrip("\n").split("\n")
     vocabulary = {line.rstrip(" \t"): token_id for token_id, line in enumerate(lines)}
     named = {
         role: settings.token_text(role) or f"[{role.upper()}]"

@@ -138,7 +138,12 @@ class _Judge:
         shared = min(len(wanted), len(got))
         start = next((n for n in range(shared) if wanted[n] != got[n]), max(0, shared - 1))
 
-        def show(ids: list[int]) -> str:
-            return str([self._source.texts.get(n, f"#{n}") for n in ids[start : start + _SHOWN_TOKENS]])
+        shown = slice(start, start + _SHOWN_TOKENS)
+        ours, theirs = ([self._label(token_id) for token_id in ids[shown]] for ids in (got, wanted))
+        return f"has {ours} from token {start}, where the source has {theirs}"
 
-        return f"has {show(got)} at token {start}, where the source has {show(wanted)}"
+    def _label(self, token_id: int) -> str | int:
+        """A token's text, or its id if it has none that can be read."""
+        text = self._source.texts.get(token_id, "\ufffd")
+        text = self._source.spell(text) if self._source.kind == "bpe" else text
+        return token_id if "\ufffd" in text else text

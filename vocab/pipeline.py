@@ -14,9 +14,8 @@ Step = dict[str, Any]
 def _flatten(step: Step) -> list[Step]:
     if step["type"] != "Sequence":
         return [step]
-    return [
-        inner for child in step.get("normalizers", step.get("pretokenizers")) for inner in _flatten(child)
-    ]
+    children = step.get("normalizers", []) + step.get("pretokenizers", [])
+    return [inner for child in children for inner in _flatten(child)]
 
 
 def _steps(component: Any) -> list[Step]:
@@ -25,7 +24,7 @@ def _steps(component: Any) -> list[Step]:
 
 
 def _escapes_spaces(step: Step) -> bool:
-    return step["type"] == "Replace" and step["pattern"] == {"String": " "} and step["content"] == SPACE
+    return step.get("pattern") in ({"String": " "}, {"Regex": " "}) and step.get("content") == SPACE
 
 
 def _merges_spaces(step: Step) -> bool:

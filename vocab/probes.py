@@ -26,7 +26,7 @@ _SCRIPTS = (
     "วันนี้อากาศดีมาก தமிழ் ஒரு பழமையான மொழி",
 )
 _CODE = (
-    "def area(radius):\n    if radius < 0:\n        raise ValueError('negative')\n\n    return 3.14 * radius**2\n",
+    "def area(radius):\n    if radius < 0:\n        raise ValueError('r')\n\n    return 3.14 * radius**2\n",
     'for (int i = 0; i <= n; ++i) {\r\n\tprintf("%d\\n", a[i]);\r\n}\r\n// done',
     '<a href="https://example.org/a_b?x=1&y=2#top">getHTTPResponseCode</a>',
     "cd ~/src && ls -la | grep `date` > $OUT; x ^= ~y; \\frac{a}{b} @ [1]!",

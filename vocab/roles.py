@@ -54,7 +54,7 @@ def role_metadata(source: Source, settings: Settings, roles: dict[str, int], rep
         if settings.flag(f"add_{role}_token") not in (None, adds):
             reporter.note(
                 f"tokenizer_config.json sets add_{role}_token to {str(not adds).lower()}, but "
-                f"{source.path.name} {'adds' if adds else 'does not add'} {role.upper()}. The file does as it does."
+                f"{source.path.name} {'adds' if adds else 'does not add'} {role.upper()}, and it decides."
             )
     if "eos" not in roles and source.kind != "wordpiece":
         reporter.warn(

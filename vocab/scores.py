@@ -2,37 +2,67 @@
 
 llama.cpp joins the adjacent pair whose concatenation scores highest, and never reads merges. Whenever
 two neighbours spell a piece, they have been built just as in that piece on its own. So the merge that
-finishes a piece on its own is the only one that ever makes it, and its rank is the piece's score.
+finishes a piece on its own is the only one that ever makes it, and its rank gives the piece's score.
 """
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from typing import Any
+
+from tokenizers import Tokenizer
 
 UNREACHABLE = -1e9
 _NO_MERGE = 1 << 40
+_BATCH = 8192
 
 
-def merge_scores(pieces: Iterable[str], merges: Sequence[Sequence[str]]) -> tuple[dict[str, float], set[str]]:
-    """The score of each piece that the merges build, and the stuck pieces.
+def unmerged_pieces(model: Any, pieces: Mapping[int, str]) -> list[str]:
+    """The pieces that a BPE model's merges do not make whole from their own text."""
+    setting, model.ignore_merges = model.ignore_merges, False
+    merger, entries = Tokenizer(model), list(pieces.items())
+    unmerged = []
+    try:
+        for start in range(0, len(entries), _BATCH):
+            batch = entries[start : start + _BATCH]
+            results = merger.encode_batch_fast([piece for _, piece in batch])
+            unmerged += [
+                piece for (n, piece), result in zip(batch, results, strict=True) if result.ids != [n]
+            ]
+    finally:
+        model.ignore_merges = setting
+    return unmerged
+
+
+def merge_scores(merges: Sequence[Sequence[str]], unmerged: Sequence[str]) -> tuple[dict[str, int], set[str]]:
+    """The score of each piece that the merges build, and which of the `unmerged` pieces are stuck.
 
     A stuck piece ends as two symbols with no merge between them: llama.cpp alone would build it.
     """
-    rank_of = {(left, right): rank for rank, (left, right) in enumerate(merges)}.get
-    scores: dict[str, float] = {}
+    results = [left + right for left, right in merges]
+    scores = {piece: -rank for rank, piece in enumerate(results)}
+    # Where a piece's merges are listed side by side, any of their ranks gives the same order.
+    stretches = Counter(piece for before, piece in pairwise(["", *results]) if piece != before)
+    scattered = [piece for piece, count in stretches.items() if count > 1]
+    ranks = {(left, right): rank for rank, (left, right) in enumerate(merges)}
     stuck = set()
-    for piece in pieces:
-        symbols, rank = list(piece), 0
-        ranks = [rank_of(pair, _NO_MERGE) for pair in pairwise(piece)]
-        while ranks and (rank := min(ranks)) != _NO_MERGE:
-            at = ranks.index(rank)
-            joined = symbols[at] = symbols[at] + symbols.pop(at + 1)
-            del ranks[at]
-            if at:
-                ranks[at - 1] = rank_of((symbols[at - 1], joined), _NO_MERGE)
-            if at < len(ranks):
-                ranks[at] = rank_of((joined, symbols[at + 1]), _NO_MERGE)
-        if len(symbols) == 2:
+    for piece in [*scattered, *unmerged]:
+        symbols, last_rank = _merge(piece, ranks)
+        if symbols == 1:
+            scores[piece] = -last_rank
+            continue
+        scores.pop(piece, None)
+        if symbols == 2:
             stuck.add(piece)
-        elif len(symbols) == 1 and len(piece) > 1:
-            scores[piece] = -rank
     return scores, stuck
+
+
+def _merge(piece: str, ranks: Mapping[tuple[str, str], int]) -> tuple[int, int]:
+    """How many symbols the merges leave of a piece, and the rank of the last one applied."""
+    symbols, last_rank = list(piece), 0
+    while len(symbols) > 1:
+        rank, at = min((ranks.get(pair, _NO_MERGE), at) for at, pair in enumerate(pairwise(symbols)))
+        if rank == _NO_MERGE:
+            break
+        symbols[at : at + 2], last_rank = [symbols[at] + symbols[at + 1]], rank
+    return len(symbols), last_rank

@@ -1,11 +1,13 @@
 """The small JSON files beside a tokenizer. Any of their fields may be absent, null or in an older form."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ggufkit.runtime.text import read_json_object
+from ggufkit.runtime.progress import Reporter
+from ggufkit.runtime.text import read_bytes, read_json_object, read_text
 
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 
@@ -25,6 +27,11 @@ class AddedToken:
 
 def optional_json(path: Path) -> dict[str, Any]:
     return read_json_object(path) if path.exists() else {}
+
+
+def unicode_text(path: Path, reporter: Reporter) -> str:
+    """UTF-8 unless a byte order mark says otherwise. Guessing would take byte-level tokens for mojibake."""
+    return read_text(path, reporter, json.detect_encoding(read_bytes(path)))
 
 
 def _text_of(token: object) -> str | None:

@@ -51,7 +51,7 @@ _GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_OTHER}|\s+(?!\S)|\s+"
 _BLOOM = r" ?[^(\s|.,!?…。，、।۔،)]+"
 _FALCON = r"[\p{P}$+<=>^~|`]+"
 _KANA_AND_HAN = "[\u4e00-\u9fa5\u3040-\u30ff]+"
-_DEEPSEEK_SCRIPTS = "[\u0800-\u9fa5\uac00-\ud7ff]+"
+_DEEPSEEK_SCRIPTS = "\u0800-\u9fa5\uac00-\ud7ff"
 _YOUTU_SCRIPTS = f"[가-힣ㄱ-ㆎ]+|[！…“”‘’—：；，、-〿︰-﹏]+|[ㄅ-ㄯ]+|{_KANA_AND_HAN}"
 _DEEPSEEK_LETTERS = (
     "A-Za-z\u00b5\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u01ba\u01bc-\u01bf\u01c4-\u0293\u0295-\u02af"
@@ -74,6 +74,8 @@ _ASCII_CASES = r"[\p{L}&&[^a-z]]", r"[\p{L}&&[^A-Z]]"
 _NO_CASES = r"[\p{L}\p{M}]", r"[\p{L}\p{M}]"
 _MARKS_AND_CASED = r"[\p{M}\p{Lu}\p{Lt}\p{Ll}&&[^A-Za-z]]"
 _CASED = r"[\p{Lu}\p{Lt}]"
+# In its patterns, a range of characters never matches a space outside ASCII.
+_BUT_SPACES, _WIDE_SPACES = r"&&[^\s]", r"[\s&&[^\x00-\x7f]]"
 
 
 def _llama3(
@@ -93,9 +95,13 @@ def _deepseek3(symbol: str) -> tuple[str, ...]:
     return _DIGITS, _KANA_AND_HAN, rf"{words}| ?[\p{{P}}{symbol}]+[\r\n]*|{_SPACES}"
 
 
-def _deepseek(first_mark: str, digits: str) -> tuple[str, ...]:
-    marks = rf"\s?[!-/:-~！-／：-～‘-‟{first_mark}-。]+"
-    return r"[\r\n]", rf"\s?[{_DEEPSEEK_LETTERS}]+", marks, r"\s+$", _DEEPSEEK_SCRIPTS, digits
+def _deepseek_llm(spaces: str, digits: str) -> tuple[str, ...]:
+    letters, marks = rf"\s?[{_DEEPSEEK_LETTERS}]+", rf"\s?[!-/:-~！-／：-～‘-‟\u3000-。{spaces}]+"
+    return r"[\r\n]", letters, marks, r"\s+$", f"[{_DEEPSEEK_SCRIPTS}{spaces}]+", digits
+
+
+def _deepseek_coder(spaces: str) -> tuple[str, ...]:
+    return r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", f"[{_DEEPSEEK_SCRIPTS}{spaces}]+", _DIGIT
 
 
 # Of two rules that split alike, detection takes the earlier. Older names come first: more builds load them.
@@ -141,11 +147,13 @@ RULES = (
     ),
     SplitRule(
         "deepseek-llm",
-        _deepseek("\u3001", r"\p{N}+"),
-        published=_deepseek("\u3000", _DIGIT),
-        blind_spot="[\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000]",
+        _deepseek_llm(_BUT_SPACES, r"\p{N}+"),
+        published=_deepseek_llm("", _DIGIT),
+        blind_spot=_WIDE_SPACES,
     ),
-    SplitRule("deepseek-coder", (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_SCRIPTS, _DIGIT)),
+    SplitRule(
+        "deepseek-coder", _deepseek_coder(_BUT_SPACES), published=_deepseek_coder(""), blind_spot=_WIDE_SPACES
+    ),
     SplitRule(
         "falcon",
         (_FALCON, _GPT2, _TRIPLE),

@@ -29,7 +29,7 @@ class Tokenizer:
         """`add_special` adds BOS and EOS if the file asks; `parse_special` matches control tokens in text."""
         try:
             text.encode()
-        except UnicodeError as error:
+        except UnicodeEncodeError as error:
             raise GgufkitError(f"The text is not valid Unicode at character {error.start + 1:,}.") from error
         parts = self._vocabulary.partition(text, parse_special)
         encoded = iter(self._engine([part for part in parts if isinstance(part, str)]))
