@@ -43,6 +43,10 @@ class Ops:
         """A small tensor that is used as it is. Matrices go through `linear`."""
         return self.weights.get(f"{self.prefix}{name}{suffix}", self.expert)
 
+    def pass_over(self, name: str) -> None:
+        """Count a tensor outside the layers as read, because only other inputs need it."""
+        self.weights.unread.discard(f"{name}.weight")
+
     def _add_bias(self, name: str, x: Tensor) -> Tensor:
         return x + self.tensor(name, ".bias") if self.has(name, ".bias") else x
 
@@ -146,7 +150,7 @@ class Ops:
     def mix_experts(
         self, x: Tensor, chosen: Tensor, shares: Tensor, expert: Callable[["Ops", Tensor], Tensor]
     ) -> Tensor:
-        """Sum each token's `chosen` experts, weighted by `shares`. `expert` sees only its own part of each tensor."""
+        """Sum each token's `chosen` experts, weighted by `shares`. `expert` sees its part of each tensor."""
         mixed = torch.zeros_like(x)
         for index in chosen.unique().tolist():  # type: ignore[no-untyped-call]
             tokens, places = torch.nonzero(chosen == index, as_tuple=True)

@@ -8,11 +8,6 @@ import numpy as np
 from ggufkit.forward.settings import Rope
 from ggufkit.runtime.errors import GgufkitError
 
-# YaRN leaves a frequency alone above the first of these turns in the original context, and
-# divides it fully below the second.
-YARN_FAST_TURNS = 32
-YARN_SLOW_TURNS = 1
-
 
 def frequencies(base: float, length: int) -> np.ndarray:
     """Radians a position, for each pair of a head."""
@@ -28,7 +23,7 @@ def rotations(rope: Rope, positions: int, divisors: Sequence[float] | None) -> n
     speeds, magnitude = frequencies(rope.base, rope.length), rope.attention_factor
     if divisors is not None:
         speeds = speeds / np.asarray(divisors)
-    if rope.scaling == "linear":
+    if rope.scaling in ("linear", "longrope"):
         speeds = speeds / rope.factor
     elif rope.scaling == "yarn":
         speeds = speeds * np.interp(np.arange(len(speeds)), _yarn_ramp(rope), [1, 1 / rope.factor])
@@ -42,6 +37,6 @@ def _yarn_ramp(rope: Rope) -> tuple[float, float]:
     def pair_that_turns(times: float) -> float:
         return rope.length / 2 * math.log(rope.original_context / (times * 2 * math.pi), rope.base)
 
-    first = max(math.floor(pair_that_turns(YARN_FAST_TURNS)), 0)
-    last = min(math.ceil(pair_that_turns(YARN_SLOW_TURNS)), rope.length - 1)
+    first = max(math.floor(pair_that_turns(rope.fast_turns)), 0)
+    last = min(math.ceil(pair_that_turns(rope.slow_turns)), rope.length - 1)
     return first, max(last, first + 1e-3)

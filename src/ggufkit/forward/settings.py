@@ -7,15 +7,28 @@ from ggufkit.format.metadata import ValueType
 from ggufkit.format.model import Model
 from ggufkit.runtime.errors import GgufkitError
 
+# YaRN leaves a frequency alone above the first of these turns in the original context, and
+# divides it fully below the second.
+YARN_FAST_TURNS = 32.0
+YARN_SLOW_TURNS = 1.0
+PERIOD_KEY = "attention.sliding_window_pattern"
+
+
+def slides_in_period(layer: int, period: int) -> bool:
+    """The last layer of each period has full attention. With a period of 0, none has."""
+    return period == 0 or (layer + 1) % period != 0
+
 
 @dataclass(frozen=True)
 class Rope:
     length: int  # how much of each head rotates
     base: float
-    scaling: str  # none, linear or yarn
+    scaling: str  # none, linear, longrope or yarn
     factor: float
     original_context: int
     attention_factor: float
+    fast_turns: float = YARN_FAST_TURNS
+    slow_turns: float = YARN_SLOW_TURNS
 
 
 class Settings:
@@ -32,7 +45,7 @@ class Settings:
         return f"{self.model.architecture}.{name}"
 
     def count(self, name: str, default: int | None = None) -> int:
-        """A whole number, or this layer's item of an array. Without a default, it must be there and positive."""
+        """A whole number, or this layer's item of an array. Without a default, it must be positive."""
         number = self.model.layer_setting(name, default or 0, self.layer)
         if default is None and number <= 0:
             raise GgufkitError(f"The key {self.key(name)} is missing or zero.")
@@ -40,6 +53,12 @@ class Settings:
 
     def real(self, name: str, default: float | None = None) -> float:
         return self.model.metadata.scalar(self.key(name), float, ... if default is None else default)
+
+    def slides(self, usual_period: int) -> bool:
+        """Whether this layer has a window, for the loaders that read one period and ignore an array."""
+        period = self.model.metadata.get(self.key(PERIOD_KEY))
+        stated = period is not None and period.item_type is None
+        return slides_in_period(self.layer, self.count(PERIOD_KEY, 0) if stated else usual_period)
 
     @property
     def layers(self) -> int:

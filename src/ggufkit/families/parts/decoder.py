@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ggufkit.families.parts.family import Description, Weight
-from ggufkit.families.parts.rope_config import describe_rope
+from ggufkit.families.parts.rope_config import LLAMA_ROPE, RopeSupport, describe_rope
 from ggufkit.format.metadata import f32, u32
 from ggufkit.forward.graph import Graph, Stack, Step
 from ggufkit.runtime.progress import Reporter
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ggufkit.forward.ops import Ops
 
 SILU = ("silu", "swish")
+TANH_GELU = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_python_tanh", "gelu_accurate")
 
 ENDS = {
     "token_embd.weight": Weight("model.embed_tokens.weight", "width vocabulary"),
@@ -26,6 +27,10 @@ ENDS = {
 NORMS = {
     "blk.{n}.attn_norm.weight": Weight("model.layers.{n}.input_layernorm.weight", "width"),
     "blk.{n}.ffn_norm.weight": Weight("model.layers.{n}.post_attention_layernorm.weight", "width"),
+}
+POST_NORMS = {
+    "blk.{n}.post_attention_norm.weight": Weight("model.layers.{n}.post_attention_layernorm.weight", "width"),
+    "blk.{n}.post_ffw_norm.weight": Weight("model.layers.{n}.post_feedforward_layernorm.weight", "width"),
 }
 ATTENTION = {
     "blk.{n}.attn_q.weight": Weight("model.layers.{n}.self_attn.q_proj.weight", "width q_width"),
@@ -54,6 +59,11 @@ def head_length_of(config: Config) -> int:
     return config.count("head_dim", config.count("hidden_size") // config.count("num_attention_heads"))
 
 
+def require_heads_to_fill_width(config: Config) -> None:
+    if head_length_of(config) * config.count("num_attention_heads") != config.count("hidden_size"):
+        raise config.unsupported("heads that do not add up to hidden_size")
+
+
 def describe_shape(config: Config) -> Description:
     """The sizes, without the activation or the rotary settings."""
     heads = config.count("num_attention_heads")
@@ -72,9 +82,9 @@ def describe_shape(config: Config) -> Description:
     )
 
 
-def describe_decoder(config: Config, reporter: Reporter) -> Description:
+def describe_decoder(config: Config, reporter: Reporter, support: RopeSupport = LLAMA_ROPE) -> Description:
     require_activation(config, "hidden_act", SILU)
-    rope = describe_rope(config, head_length_of(config))
+    rope = describe_rope(config, head_length_of(config), support)
     return Description({**describe_shape(config).settings, **rope.settings}, rope.tensors)
 
 
@@ -82,8 +92,8 @@ def warn_of_ignored_window(config: Config, reporter: Reporter) -> None:
     context = config.count("max_position_embeddings")
     if 0 < (window := int(config.real("sliding_window", 0))) < context:
         reporter.warn(
-            f"The model attends to a sliding window of {window:,} tokens, which llama.cpp ignores for this family. "
-            f"Results match the source up to {window:,} tokens of context, and differ beyond."
+            f"The model attends to a sliding window of {window:,} tokens, which llama.cpp ignores for this "
+            f"family. Results match the source up to {window:,} tokens of context, and differ beyond."
         )
 
 

@@ -1,38 +1,110 @@
 """A config's rotary settings, in transformers 4's spelling or 5's, as GGUF states them."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ggufkit.families.parts.family import Description
-from ggufkit.format.metadata import f32, string, u32
-from ggufkit.format.model import array_tensor
-from ggufkit.forward.rope import YARN_FAST_TURNS, YARN_SLOW_TURNS, frequencies, yarn_magnitude
+from ggufkit.families.parts.windows import SLIDING
+from ggufkit.format.metadata import Value, f32, string, u32
+from ggufkit.format.model import Tensor, array_tensor
+from ggufkit.forward.rope import frequencies, yarn_magnitude
+from ggufkit.forward.settings import YARN_FAST_TURNS, YARN_SLOW_TURNS
+from ggufkit.runtime.errors import GgufkitError
 from ggufkit.sources.config import Config
 
+ATTENTION_FACTOR = "rope.scaling.attn_factor"
+ORIGINAL_CONTEXT = "rope.scaling.original_context_length"
+_STILL = 1e30  # a divisor that stops a pair from turning
 
-def describe_rope(config: Config, head_length: int) -> Description:
-    fields = {**config.section("rope_parameters").fields, **config.section("rope_scaling").fields}
-    rope = replace(config, fields=fields)
-    base = rope.real("rope_theta", config.real("rope_theta", 10000.0))
-    kind = rope.text("rope_type", rope.text("type", "default")).lower()
-    settings = {"rope.dimension_count": u32(head_length), "rope.freq_base": f32(base)}
+
+@dataclass(frozen=True)
+class RopeSupport:
+    """What an architecture's loader reads.
+
+    Every one runs the kinds linear and yarn. llama3 and proportional need the tensor rope_freqs,
+    and longrope needs rope_factors_short and rope_factors_long.
+    """
+
+    kinds: tuple[str, ...] = ("linear", "yarn")
+    partial: bool = False  # a head may rotate only its first values
+    yarn_keys: bool = False  # yarn_beta_fast, yarn_beta_slow and yarn_log_multiplier
+    rounds_ramp: bool = False  # accept `truncate: false`, although llama.cpp rounds the ends of YaRN's ramp
+
+
+PLAIN_ROPE = RopeSupport()
+LLAMA_ROPE = RopeSupport(("linear", "yarn", "llama3"))
+
+
+def rope_fields(config: Config, layer_type: str | None = None) -> Config:
+    """The settings in transformers 5's spelling, with `rope_type` and `rope_theta` always there.
+
+    `layer_type` is for the families that give them for each type of layer. In transformers 4,
+    sliding layers have `rope_local_base_freq` and no scaling.
+    """
+    parameters = config.section("rope_parameters")
+    if layer_type:
+        parameters = parameters.section(layer_type)
+    elif any(isinstance(value, dict) for value in parameters.fields.values()):
+        raise config.unsupported("rope parameters for each type of layer")
+    sections = [parameters] if layer_type == SLIDING else [parameters, config.section("rope_scaling")]
+    fields = {
+        "rope_type": "default",
+        "rope_theta": config.real("rope_local_base_freq" if layer_type == SLIDING else "rope_theta", 10000.0),
+        "partial_rotary_factor": config.real("partial_rotary_factor", 1.0),
+    }
+    for section in sections:
+        fields |= {key: value for key, value in section.fields.items() if key in section}
+        if kind := section.text("rope_type", section.text("type", "")).lower():
+            fields["rope_type"] = kind
+    if fields["rope_type"] in ("su", "yarn") and "long_factor" in fields:  # Phi-3's earlier names for it
+        fields["rope_type"] = "longrope"
+    original = "original_max_position_embeddings"
+    if original in config and not layer_type:
+        fields[original] = config.count(original)
+    return replace(config, fields={original: config.count("max_position_embeddings"), **fields})
+
+
+def describe_rope(
+    config: Config, head_length: int, support: RopeSupport = LLAMA_ROPE, layer_type: str | None = None
+) -> Description:
+    rope = rope_fields(config, layer_type)
+    if (kind := rope.text("rope_type")) not in ("default", *support.kinds):
+        raise config.unsupported(f"the rope scaling {kind!r}")
+    length = head_length if kind == "proportional" else _rotating_length(rope, head_length, support)
+    base, original_context = rope.real("rope_theta"), rope.count("original_max_position_embeddings")
+    settings = {"rope.dimension_count": u32(length), "rope.freq_base": f32(base)}
     if kind == "default":
         return Description(settings)
-    if kind not in ("linear", "llama3", "yarn"):
-        raise config.unsupported(f"the rope scaling {kind!r}")
-    original_context = rope.count("original_max_position_embeddings", config.count("max_position_embeddings"))
     if kind == "llama3":
-        divisors = _llama3_divisors(rope, frequencies(base, head_length), original_context)
+        divisors = _llama3_divisors(rope, frequencies(base, length), original_context)
         return Description(settings, (array_tensor("rope_freqs.weight", divisors),))
-    factor = rope.real("factor")
+    if kind == "proportional":
+        turning = np.arange(length // 2) < rope.real("partial_rotary_factor") * length // 2
+        divisors = np.where(turning, rope.real("factor", 1.0), _STILL)
+        return Description(settings, (array_tensor("rope_freqs.weight", divisors),))
+
+    stretch = config.count("max_position_embeddings") / original_context
+    factor = rope.real("factor", None if kind == "linear" else stretch)
+    if factor <= 0:
+        raise config.unsupported(f"the rope scaling factor {factor:g}")
+    if kind != "linear":
+        settings[ORIGINAL_CONTEXT] = u32(original_context)
+    if kind == "longrope":
+        usual = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original_context, 2)))
+        settings[ATTENTION_FACTOR] = f32(rope.real("attention_factor", usual))
+        return Description(settings, tuple(_longrope_divisors(rope, n, length) for n in ("long", "short")))
     settings |= {"rope.scaling.type": string(kind), "rope.scaling.factor": f32(factor)}
-    if kind == "yarn":
-        settings["rope.scaling.original_context_length"] = u32(original_context)
-        if not math.isclose(extra := _yarn_attention_factor(rope, factor) / yarn_magnitude(factor), 1):
-            settings["rope.scaling.attn_factor"] = f32(extra)
-    return Description(settings)
+    return Description(settings | (_yarn_settings(rope, factor, support) if kind == "yarn" else {}))
+
+
+def _rotating_length(rope: Config, head_length: int, support: RopeSupport) -> int:
+    share = rope.real("partial_rotary_factor")
+    length = int(head_length * share)
+    if length != head_length and not (support.partial and 0 < length < head_length and length % 2 == 0):
+        raise rope.unsupported(f"the partial_rotary_factor {share:g}")
+    return length
 
 
 def _llama3_divisors(rope: Config, speeds: np.ndarray, original_context: int) -> np.ndarray:
@@ -42,15 +114,35 @@ def _llama3_divisors(rope: Config, speeds: np.ndarray, original_context: int) ->
     return 1 / np.asarray(np.interp(turns, bounds, (1 / rope.real("factor"), 1)))
 
 
-def _yarn_attention_factor(rope: Config, factor: float) -> float:
-    ramp = (
-        rope.real("beta_fast", YARN_FAST_TURNS),
-        rope.real("beta_slow", YARN_SLOW_TURNS),
-        rope.flag("truncate", True),
-    )
-    if ramp != (YARN_FAST_TURNS, YARN_SLOW_TURNS, True):
-        raise rope.unsupported("YaRN with its own beta_fast, beta_slow or truncate")
-    magnitude = yarn_magnitude(factor)
+def _longrope_divisors(rope: Config, which: str, length: int) -> Tensor:
+    divisors = rope.fields.get(f"{which}_factor")
+    if not (
+        isinstance(divisors, list)
+        and len(divisors) == length // 2
+        and all(isinstance(divisor, int | float) and divisor > 0 for divisor in divisors)
+    ):
+        raise GgufkitError(
+            f"{rope.path} needs {which}_factor to be {length // 2} positive numbers, one for each pair."
+        )
+    return array_tensor(f"rope_factors_{which}.weight", np.array(divisors, np.float32))
+
+
+def _yarn_settings(rope: Config, factor: float, support: RopeSupport) -> dict[str, Value]:
+    fast, slow = rope.real("beta_fast", 0) or YARN_FAST_TURNS, rope.real("beta_slow", 0) or YARN_SLOW_TURNS
+    if (fast, slow) != (YARN_FAST_TURNS, YARN_SLOW_TURNS) and not support.yarn_keys:
+        raise rope.unsupported("YaRN with its own beta_fast or beta_slow")
+    if not (rope.flag("truncate", True) or support.rounds_ramp):
+        raise rope.unsupported("YaRN without truncate")
+    settings = {}
+    if support.yarn_keys:
+        settings = {"rope.scaling.yarn_beta_fast": f32(fast), "rope.scaling.yarn_beta_slow": f32(slow)}
+
+    wanted = applied = yarn_magnitude(factor)
     if (above := rope.real("mscale", 0.0)) and (below := rope.real("mscale_all_dim", 0.0)):
-        magnitude = yarn_magnitude(factor**above) / yarn_magnitude(factor**below)
-    return rope.real("attention_factor", magnitude)
+        wanted = yarn_magnitude(factor**above) / yarn_magnitude(factor**below)
+        if support.yarn_keys:
+            settings["rope.scaling.yarn_log_multiplier"] = f32(below)
+            applied /= yarn_magnitude(factor**below)
+    if not math.isclose(extra := rope.real("attention_factor", wanted) / applied, 1):
+        settings[ATTENTION_FACTOR] = f32(extra)
+    return settings

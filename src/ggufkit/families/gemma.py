@@ -1,0 +1,228 @@
+"""Gemma 2, and Gemma 3 with or without its vision tower."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+
+from ggufkit.families.parts import decoder
+from ggufkit.families.parts.family import Description, Family, Stored, Weight
+from ggufkit.families.parts.rope_config import ATTENTION_FACTOR, PLAIN_ROPE, RopeSupport, describe_rope
+from ggufkit.families.parts.transforms import plus_one
+from ggufkit.families.parts.windows import FULL, SLIDING, describe_period, sliding_layers
+from ggufkit.format import model
+from ggufkit.format.metadata import Value, f32, u32
+from ggufkit.forward.graph import Graph, Stack, Step
+from ggufkit.forward.settings import Rope, Settings
+from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.progress import Reporter
+from ggufkit.sources.config import Config
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ggufkit.forward.ops import Ops
+
+# llama.cpp always caps Gemma 2's scores and logits. This cap moves a value of 100 by less than F16 rounding.
+_NO_CAP = 1e4
+
+NORMS = decoder.POST_NORMS | {
+    "blk.{n}.attn_norm.weight": Weight("model.layers.{n}.input_layernorm.weight", "width"),
+    "blk.{n}.ffn_norm.weight": Weight("model.layers.{n}.pre_feedforward_layernorm.weight", "width"),
+}
+# With norms as they are stored. Gemma 2 and 3 store their distance from one.
+WEIGHTS = decoder.ENDS | NORMS | decoder.ATTENTION | decoder.FEED_FORWARD
+
+
+def _norms_plus_one(weights: dict[str, Weight]) -> dict[str, Weight]:
+    return {
+        name: replace(weight, transform=plus_one) if name.endswith("_norm.weight") else weight
+        for name, weight in weights.items()
+    }
+
+
+def _embedding_that_is_the_head(stored: Stored, settings: Settings) -> model.Tensor:
+    """llama.cpp's Gemma 2 has no output matrix, so a stored one must repeat the embedding."""
+    embedding = stored.take("model.embed_tokens.weight")
+    if "lm_head.weight" not in stored:
+        return embedding
+    head = stored.take("lm_head.weight")
+
+    def read(start: int, stop: int) -> model.Bytes:
+        if head.shape != embedding.shape or not np.array_equal(
+            head.values(start, stop), embedding.values(start, stop), equal_nan=True
+        ):
+            raise GgufkitError(
+                f"{head.name} differs from {embedding.name}, and in llama.cpp's Gemma 2 they are one matrix.",
+                "If the head was not trained apart, remove it from the checkpoint.",
+            )
+        return embedding.read(start, stop)
+
+    return replace(embedding, read=read)
+
+
+class GemmaSettings(Settings):
+    usual_period: ClassVar[int]
+    layers_of_27b: ClassVar[int]
+
+    @classmethod
+    def score_divisor(cls, layers: int, width: int, heads: int, head_length: int) -> int:
+        """llama.cpp has no key for query_pre_attn_scalar, and knows the 27B model by its layer count."""
+        return width // heads if layers == cls.layers_of_27b else head_length
+
+    @property
+    def attention_scale(self) -> float:
+        return 1 / math.sqrt(self.score_divisor(self.layers, self.width, self.heads, self.head_length))
+
+
+class Gemma2Settings(GemmaSettings):
+    usual_period, layers_of_27b = 2, 46
+
+    @property
+    def window(self) -> int:
+        return self.count("attention.sliding_window", 4096) if self.slides(self.usual_period) else 0
+
+    @property
+    def rope(self) -> Rope:
+        rope = super().rope
+        return replace(rope, base=self.real("rope.freq_base_swa", rope.base)) if self.window else rope
+
+
+class Gemma3Settings(GemmaSettings):
+    usual_period, layers_of_27b = 6, 62
+
+    @property
+    def window(self) -> int:
+        return self.count("attention.sliding_window", 0) if self.slides(self.usual_period) else 0
+
+    @property
+    def rope(self) -> Rope:
+        if not self.window:
+            return super().rope
+        return replace(super().rope, base=self.real("rope.freq_base_swa", 10000.0), scaling="none")
+
+
+def _describe(config: Config, kind: type[GemmaSettings], settings: dict[str, Value]) -> Description:
+    decoder.require_activation(config, "hidden_activation", decoder.TANH_GELU)
+    if config.flag("use_bidirectional_attention", False):
+        raise config.unsupported("bidirectional attention")
+    layers, width, heads = map(config.count, ("num_hidden_layers", "hidden_size", "num_attention_heads"))
+    applied = kind.score_divisor(layers, width, heads, decoder.head_length_of(config))
+    if applied != (wanted := config.count("query_pre_attn_scalar")):
+        # The rotation's factor multiplies both queries and keys, so it can make up the difference.
+        given = settings.get(ATTENTION_FACTOR, f32(1)).data
+        settings = settings | {ATTENTION_FACTOR: f32(given * (applied / wanted) ** 0.25)}
+    return decoder.describe_shape(config).plus(settings)
+
+
+def describe_gemma2(config: Config, reporter: Reporter) -> Description:
+    if not config.flag("tie_word_embeddings", True):
+        raise config.unsupported("an output head apart from the embedding (tie_word_embeddings)")
+    sliding = sliding_layers(config, Gemma2Settings.usual_period)
+    settings = {
+        **describe_rope(config, decoder.head_length_of(config), PLAIN_ROPE).settings,
+        **describe_period(config, sliding, Gemma2Settings.usual_period),
+        "attention.sliding_window": u32(
+            config.count("sliding_window", config.count("max_position_embeddings"))
+        ),
+        **{
+            cap: f32(config.real(cap, _NO_CAP))
+            for cap in ("attn_logit_softcapping", "final_logit_softcapping")
+        },
+    }
+    return _describe(config, Gemma2Settings, settings)
+
+
+def describe_gemma3(config: Config, reporter: Reporter) -> Description:
+    head_length = decoder.head_length_of(config)
+    settings = dict(describe_rope(config, head_length, PLAIN_ROPE, FULL).settings)
+    sliding = sliding_layers(config, config.count("sliding_window_pattern", Gemma3Settings.usual_period))
+    if any(sliding):
+        if ATTENTION_FACTOR in settings:
+            raise config.unsupported("an attention factor in the full-attention layers alone")
+        local = describe_rope(config, head_length, RopeSupport(kinds=()), SLIDING)
+        settings["rope.freq_base_swa"] = local.settings["rope.freq_base"]
+        settings["attention.sliding_window"] = u32(config.count("sliding_window"))
+        settings |= describe_period(config, sliding, Gemma3Settings.usual_period)
+    if cap := config.real("final_logit_softcapping", 0.0):
+        settings["final_logit_softcapping"] = f32(cap)
+    return _describe(config, Gemma3Settings, settings)
+
+
+def soft_cap(x: Tensor, cap: float) -> Tensor:
+    """Overwrites x, which may be a chunk's logits."""
+    return x.div_(cap).tanh_().mul_(cap) if cap else x
+
+
+def embed(m: Ops, ids: Tensor) -> Tensor:
+    return decoder.embed(m, ids) * math.sqrt(m.settings.width)
+
+
+def gemma2_attention(m: Ops, x: Tensor) -> Tensor:
+    q, k, v = m.qkv(m.rms_norm("attn_norm", x))
+    q, k = m.rope(q, k, "halves")
+    cap = m.settings.real("attn_logit_softcapping", 50.0)
+    mixed = m.attend(q, k, v, adjust=lambda scores: soft_cap(scores, cap))
+    return x + m.rms_norm("post_attention_norm", m.linear("attn_output", mixed))
+
+
+def gemma3_attention(m: Ops, x: Tensor) -> Tensor:
+    q, k, v = m.qkv(m.rms_norm("attn_norm", x))
+    q, k = m.rope(m.rms_norm("attn_q_norm", q), m.rms_norm("attn_k_norm", k), "halves")
+    return x + m.rms_norm("post_attention_norm", m.linear("attn_output", m.attend(q, k, v)))
+
+
+def geglu(m: Ops, x: Tensor, suffix: str = "") -> Tensor:
+    gated = m.gelu(m.linear(f"ffn_gate{suffix}", x)).mul_(m.linear(f"ffn_up{suffix}", x))
+    return m.linear(f"ffn_down{suffix}", gated)
+
+
+def feed_forward(m: Ops, x: Tensor) -> Tensor:
+    return x + m.rms_norm("post_ffw_norm", geglu(m, m.rms_norm("ffn_norm", x)))
+
+
+def capped_head(usual_cap: float) -> Step:
+    return lambda m, x: soft_cap(decoder.head(m, x), m.settings.real("final_logit_softcapping", usual_cap))
+
+
+_DEFAULTS = {
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "tie_word_embeddings": True,
+}
+GEMMA2 = Family(
+    architecture="gemma2",
+    model_type="gemma2",
+    classes=("Gemma2ForCausalLM", "Gemma2Model"),
+    weights={name: weight for name, weight in _norms_plus_one(WEIGHTS).items() if name != "output.weight"}
+    | {"token_embd.weight": Weight(_embedding_that_is_the_head, "width vocabulary")},
+    describe=describe_gemma2,
+    graph=Graph((Stack(embed, (gemma2_attention, feed_forward), decoder.final_norm),), capped_head(30.0)),
+    settings=Gemma2Settings,
+    config_defaults={
+        **_DEFAULTS,
+        "max_position_embeddings": 8192,
+        "attn_logit_softcapping": 50.0,
+        "final_logit_softcapping": 30.0,
+    },
+)
+GEMMA3 = Family(
+    architecture="gemma3",
+    model_type="gemma3_text",
+    other_model_types=("gemma3",),
+    classes=("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration", "Gemma3TextModel", "Gemma3Model"),
+    weights=_norms_plus_one(WEIGHTS | decoder.QK_NORM),
+    describe=describe_gemma3,
+    graph=Graph((Stack(embed, (gemma3_attention, feed_forward), decoder.final_norm),), capped_head(0.0)),
+    settings=Gemma3Settings,
+    config_defaults={**_DEFAULTS, "max_position_embeddings": 131072, "rope_theta": 1e6},
+)
