@@ -12,11 +12,12 @@ from ggufkit.runtime.progress import Reporter
 from ggufkit.vocab import names
 from ggufkit.vocab.chat import template_metadata
 from ggufkit.vocab.detect import open_source
+from ggufkit.vocab.draft import is_much_padding
 from ggufkit.vocab.options import KIND_NAMES, VocabOptions
 from ggufkit.vocab.parity import compare
 from ggufkit.vocab.roles import configured_stops, role_metadata, stop_metadata, token_roles
 from ggufkit.vocab.settings import Settings
-from ggufkit.vocab.source import Source
+from ggufkit.vocab.source import MOST_TOKENS, Source
 from ggufkit.vocab.split_rules import NOT_REBUILT, RULE_NAMED, RULES
 from ggufkit.vocab.tokenizer import load_tokenizer
 
@@ -54,7 +55,7 @@ def vocabulary_metadata(
     if size < source.size:
         _check_droppable(source, settings, templates, size, reporter)
     elif size > source.size:
-        reporter.note(f"The tokenizer has {source.size:,} tokens, and is padded to the model's {size:,}.")
+        _check_padding(source, size, reporter)
 
     draft = source.draft(options, reporter)
     draft.resize(size)
@@ -82,6 +83,16 @@ def _check_pre(options: VocabOptions) -> None:
             "or write it unchecked with --allow-tokenizer-mismatch.",
             usage=True,
         )
+
+
+def _check_padding(source: Source, rows: int, reporter: Reporter) -> None:
+    if rows > MOST_TOKENS:
+        raise GgufkitError(f"The model in {source.path.parent} claims {rows:,} tokens, which no model has.")
+    message = f"The tokenizer has {source.size:,} tokens, and is padded to the model's {rows:,}."
+    if is_much_padding(rows - source.size, rows):
+        reporter.warn(f"{message} If the model's vocabulary was extended, {source.path.name} is the old one.")
+    else:
+        reporter.note(message)
 
 
 def _check_droppable(

@@ -13,6 +13,11 @@ from ggufkit.vocab.scores import UNREACHABLE
 _WORD_JOINER = "\u2060"
 
 
+def is_much_padding(count: int, rows: int) -> bool:
+    """More than rounding the embedding's size up would explain."""
+    return count > max(2048, rows // 10)
+
+
 @dataclass
 class Draft:
     """Tokens by id, with None where the source has none. `keys` are the other `tokenizer.ggml.*` values."""

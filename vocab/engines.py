@@ -117,16 +117,13 @@ def unigram_engine(
     """The likeliest segmentation. SentencePiece normalizes; tokenizers searches, in double precision."""
     normal, user_defined, unused = map(int, (TokenType.NORMAL, TokenType.USER_DEFINED, TokenType.UNUSED))
     lowest = min((score for score, kind in zip(scores, types, strict=True) if kind == normal), default=0.0)
-    entries = [
-        (token, score)
-        if kind == normal
-        else (token, max(score, lowest))
-        if kind == unused
-        else (token, 0.0)
-        if kind == user_defined
-        else (_unmatchable(token_id), lowest)
-        for token_id, (token, kind, score) in enumerate(zip(tokens, types, scores, strict=True))
-    ]
+    # The library prices an unknown character by the lowest score, which padding must not drag down.
+    entries = [(_unmatchable(token_id), lowest) for token_id in range(len(tokens))]
+    for token_id, (token, kind, score) in enumerate(zip(tokens, types, scores, strict=True)):
+        if kind == user_defined:
+            entries[token_id] = token, 0.0
+        elif kind in (normal, unused) and score >= lowest:
+            entries[token_id] = token, score
     encode = _batch_encoder(models.Unigram(entries, unknown_id, False))
     normalize = _sentencepiece([("a", 0.0, normal)], charsmap, escape=False).normalize if charsmap else str
 

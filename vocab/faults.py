@@ -11,7 +11,9 @@ from ggufkit.runtime.checks import Check, Status
 from ggufkit.runtime.errors import GgufkitError, listing
 from ggufkit.vocab import names
 from ggufkit.vocab.chat import after_reply, sample_prompt
+from ggufkit.vocab.draft import is_much_padding
 from ggufkit.vocab.names import KEY, SPACE
+from ggufkit.vocab.scores import UNREACHABLE
 from ggufkit.vocab.split_rules import NOT_REBUILT, RULE_NAMED
 from ggufkit.vocab.stored import StoredVocabulary
 
@@ -50,6 +52,11 @@ def _size(stored: StoredVocabulary, rows: int | None) -> Verdict:
         return "not run", f"there are {count:,} tokens, and no embedding to compare with"
     if rows != count:
         return "failed", f"the vocabulary has {count:,} tokens and the embedding {rows:,} rows; {_REPAIR}"
+    if is_much_padding(unused := stored.types.count(TokenType.UNUSED), rows):
+        return (
+            "warning",
+            f"{unused:,} of {count:,} tokens are padding, as from a stale tokenizer",
+        )
     return "passed", f"{count:,} tokens, and as many rows"
 
 
@@ -83,18 +90,15 @@ def _scores(stored: StoredVocabulary) -> Verdict:
     scores = Counter(
         score for token, kind, score in entries if kind == normal and len(token) > 1 and " " not in token
     )
-    if len(scores) == 1 and scores.total() > 1:
-        cause = f"all {scores.total():,} pieces have equal scores ({next(iter(scores)):g})"
+    total = scores.total()
+    if len(scores) > 1:  # pieces that are out of reach share a score by design
+        del scores[UNREACHABLE]
+    score, count = scores.most_common(1)[0] if scores else (0, 0)
+    cause = f"{count:,} of {total:,} pieces have equal scores ({score:g})"
+    if count > max(1, 0.9 * total):
         return "failed", f"{cause}, so llama.cpp joins them in the wrong order; {_REPAIR}"
-    # Whitespace runs share a score by design, as do the pieces that conversion found out of reach.
-    score, count = max(
-        ((s, n) for s, n in scores.items() if s > -1e8), key=lambda pair: pair[1], default=(0, 0)
-    )
-    if stored.model == "llama" and count > max(100, scores.total() // 20):
-        return (
-            "warning",
-            f"{count:,} of {scores.total():,} pieces have equal scores ({score:g}); try --source",
-        )
+    if stored.model == "llama" and count > max(100, total // 20):
+        return "warning", f"{cause}; --source tells whether its tokenizer's do too"
     return "passed", f"{len(scores):,} different scores"
 
 
@@ -136,10 +140,15 @@ def _turn_stops(stored: StoredVocabulary, metadata: Metadata) -> Verdict:
     parts = _visible_parts(stored, after_reply(metadata))
     texts = [part.strip() if isinstance(part, str) else stored.tokens[part] for part in parts]
     stops = [text for part, text in zip(parts, texts, strict=True) if part in stored.stop_ids]
-    if parts and parts[0] in stored.stop_ids:
-        return "passed", f"{texts[0]} ends a turn and stops generation"
     if stops:
-        return "warning", f"a turn ends with {texts[0]!r}, which does not stop generation before {stops[0]}"
+        first = parts[0]
+        if (
+            isinstance(first, int)
+            and stored.types[first] == TokenType.CONTROL
+            and first not in stored.stop_ids
+        ):
+            return "warning", f"a turn ends with {texts[0]}, and generation stops only if {stops[0]} follows"
+        return "passed", f"{stops[0]} ends a turn and stops generation"
     if parts and isinstance(parts[0], int):
         return "failed", f"the template's end-of-turn token {texts[0]} does not stop generation; {_REPAIR}"
     if parts and (marker := _MARKER.match(texts[0])):

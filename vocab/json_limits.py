@@ -32,6 +32,9 @@ def pipeline_limits(pipeline: Pipeline, added: Sequence[AddedToken], unigram: bo
             "llama.cpp puts a space after every special token, and the source only at the start of the text"
         )
         limits.append(Limit(cause, without_tokens(texts)))
+    if pipeline.step("WhitespaceSplit"):
+        cause = "llama.cpp splits words at spaces only, and the source at any whitespace"
+        limits.append(Limit(cause, lambda text: re.sub(r"\s", " ", text), ("a\nb", "a\x85b")))
     if pipeline.rewrites:
         limits.append(_normalizer_limit(pipeline, unigram))
     marks_spaces = pipeline.prepends_space or pipeline.normalizes_spaces
@@ -53,7 +56,9 @@ def _normalizer_limit(pipeline: Pipeline, unigram: bool) -> Limit:
     if unigram and pipeline.charsmap:
         # The library maps a grapheme at a time, and so composes less than SentencePiece and llama.cpp.
         cause = "llama.cpp normalizes some characters differently from the source"
-        return Limit(cause, lambda text: unicodedata.normalize("NFKC", rewrite(text)), probes)
+        return Limit(
+            cause, lambda text: unicodedata.normalize("NFKC", rewrite(text)), (*probes, "a\u00a0\u0301b")
+        )
     steps = ", ".join(dict.fromkeys(step["type"] for step in pipeline.rewrites))
     return Limit(f"llama.cpp does not apply the source's normalizer ({steps})", rewrite, probes, not unigram)
 

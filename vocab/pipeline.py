@@ -35,9 +35,10 @@ def _merges_spaces(step: Step) -> bool:
 class Pipeline:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._normalizers = _steps(tokenizer.normalizer)
-        self._steps = self._normalizers + _steps(tokenizer.pre_tokenizer)
+        splitters = _steps(tokenizer.pre_tokenizer)
+        self._steps = self._normalizers + splitters
         metaspace = self.step("Metaspace")
-        self.byte_level = bool(self.step("ByteLevel"))
+        self.byte_level = any(step["type"] == "ByteLevel" for step in splitters)
         self.normalizes_spaces = any(map(_escapes_spaces, self._normalizers))
         self.escapes_spaces = self.normalizes_spaces or bool(metaspace)
         self.merges_spaces = any(map(_merges_spaces, self._steps))

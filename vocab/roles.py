@@ -56,6 +56,8 @@ def role_metadata(source: Source, settings: Settings, roles: dict[str, int], rep
                 f"tokenizer_config.json sets add_{role}_token to {str(not adds).lower()}, but "
                 f"{source.path.name} {'adds' if adds else 'does not add'} {role.upper()}, and it decides."
             )
+    if settings.segment_count:
+        metadata[KEY + "token_type_count"] = u32(settings.segment_count)
     if "eos" not in roles and source.kind != "wordpiece":
         reporter.warn(
             f"No file in {settings.folder} names an EOS token, so llama.cpp will stop at a token of its own "
@@ -77,7 +79,8 @@ def _end_of_turn(source: Source, metadata: Metadata, reporter: Reporter) -> int 
     except GgufkitError as error:
         reporter.warn(f"{error.message}. It is stored as it is.")
         return None
-    found = [token for token in source.added if token.text.strip() and rest.startswith(token.text)]
+    # An ordinary token with more after it, such as a closing tag, belongs to the reply.
+    found = [t for t in source.added if (rest.startswith(t.text) if t.special else rest == t.text)]
     return max(found, key=lambda token: len(token.text)).id if found else None
 
 

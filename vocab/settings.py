@@ -71,6 +71,11 @@ class Settings:
         return _whole_number(self._model.get("vocab_size"))
 
     @property
+    def segment_count(self) -> int | None:
+        """How many kinds of segment a BERT model tells apart."""
+        return _whole_number(self._model.get("type_vocab_size"))
+
+    @property
     def tokenizer_class(self) -> str:
         """The class that transformers would load, or else the model's type; in lower case."""
         names = self.tokenizer.get("tokenizer_class"), self._model.get("tokenizer_class")

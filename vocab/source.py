@@ -15,7 +15,7 @@ from ggufkit.vocab.names import SPACE
 from ggufkit.vocab.options import Kind, VocabOptions
 from ggufkit.vocab.settings import AddedToken
 
-_MOST_TOKENS = 1 << 24
+MOST_TOKENS = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Source(ABC):
     @cached_property
     def size(self) -> int:
         size = max(self.texts, default=-1) + 1
-        if not 0 < size <= _MOST_TOKENS:
+        if not 0 < size <= MOST_TOKENS:
             raise GgufkitError(f"The tokenizer in {self.path} has {size:,} token ids, which no model has.")
         return size
 

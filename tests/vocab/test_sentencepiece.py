@@ -29,6 +29,16 @@ def test_korean_extension_in_tokenizer_json_alone(stuck, tmp_path, convert):
         assert made.llama.detokenize(made.llama.tokenize(line, add_special=False)) == line
 
 
+def test_tokenizer_model_as_transformers_saves_it(tmp_path, convert):
+    from transformers import AutoTokenizer
+
+    make.save_sentencepiece(tmp_path / "first")
+    AutoTokenizer.from_pretrained(tmp_path / "first").save_pretrained(tmp_path / "saved")
+    made = convert(tmp_path / "saved")
+    assert all(text.startswith(" ") for text in made.differing(TEXTS))
+    assert "' Hello'" in made.warnings
+
+
 def test_stuck_pieces_still_print(tmp_path, convert):
     make.save_sentencepiece_json(tmp_path, [*BASE, "a", "b", "ab", "▁a"], merges=[])
     made = convert(tmp_path)

@@ -6,15 +6,27 @@ from tokenizers import processors
 
 from fixtures import tokenizers as make
 from ggufkit.runtime.errors import GgufkitError
+from ggufkit.vocab.faults import vocabulary_checks
+from ggufkit.vocab.probes import PROSE
 
 
-def test_more_rows_than_tokens_are_padded(tmp_path, convert):
-    make.save_sentencepiece_json(tmp_path)
+@pytest.mark.parametrize("save", [make.save_sentencepiece_json, make.save_unigram])
+def test_more_rows_than_tokens_are_padded(save, tmp_path, convert):
+    size = save(tmp_path)
     make.add_tokens(tmp_path, "[PAD515]")
     made = convert(tmp_path, rows=520)
     assert len(set(made["tokens"])) == len(made["scores"]) == 520
-    assert made["token_type"][513:] == [TokenType.UNUSED] * 7
-    assert made.differing() == []
+    assert made["token_type"][size + 1 :] == [TokenType.UNUSED] * (519 - size)
+    assert made.differing([*PROSE, "[PAD515] [PAD516]"]) == []
+
+
+def test_far_more_rows_than_tokens_are_suspect(tmp_path, convert):
+    make.save_sentencepiece(tmp_path)
+    made = convert(tmp_path, rows=4096)
+    assert "is the old one" in made.warnings
+    assert vocabulary_checks(made.metadata, 4096)[0].status == "warning"
+    with pytest.raises(GgufkitError, match="which no model has"):
+        convert(tmp_path, rows=10**12)
 
 
 def test_tokens_without_rows_are_dropped_if_nothing_needs_them(tmp_path, convert):

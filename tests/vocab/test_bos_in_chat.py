@@ -1,0 +1,28 @@
+"""The check for a doubled BOS against the prompt that llama.cpp's chat really evaluates."""
+
+import re
+
+import pytest
+
+from fixtures import tokenizers as make
+from fixtures.checkpoints import save_checkpoint
+from ggufkit.api.conversion import convert_model
+from ggufkit.format.reader import read_model
+from ggufkit.vocab.faults import vocabulary_checks
+
+TURNS = "{% for m in messages %}[INST] {{ m.content }} {{ eos_token }}{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("start", "count"),
+    [("", 1), ("{{ bos_token }}", 1), ("{{ ' ' + bos_token }}", 2), ("{{ bos_token + bos_token }}", 2)],
+)
+def test_bos_is_counted_as_llama_cpp_counts_it(start, count, tmp_path, llama):
+    folder = save_checkpoint(tmp_path / "model", tokenizer=make.save_sentencepiece)
+    make.update_json(folder / "tokenizer_config.json", chat_template=start + TURNS)
+    convert_model(folder, path := tmp_path / "model.gguf")
+    options = ["--jinja", "-cnv", "-st", "-p", "Hello", "-n", 1, "--verbose-prompt", "--no-warmup"]
+    shown = llama.run("llama-completion", "-m", path, *options).stderr
+    assert len(re.findall(r"\b1 -> '<s>'", shown)) == count
+    [check] = [c for c in vocabulary_checks(read_model(path).metadata, None) if c.name == "single BOS"]
+    assert check.status == ("passed" if count == 1 else "failed")
