@@ -122,12 +122,13 @@ def describe_gemma2(config: Config, reporter: Reporter) -> Description:
     if not config.flag("tie_word_embeddings", True):
         raise config.unsupported("an output head apart from the embedding (tie_word_embeddings)")
     sliding = sliding_layers(config, Gemma2Settings.usual_period)
+    window = config.count("sliding_window" if any(sliding) else "max_position_embeddings")
+    if not any(sliding):  # llama.cpp needs sliding layers, so they slide within the whole context
+        sliding = [True] * len(sliding)
     settings = {
         **describe_rope(config, decoder.head_length_of(config), PLAIN_ROPE).settings,
         **describe_period(config, sliding, Gemma2Settings.usual_period),
-        "attention.sliding_window": u32(
-            config.count("sliding_window", config.count("max_position_embeddings"))
-        ),
+        "attention.sliding_window": u32(window),
         **{
             cap: f32(config.real(cap, _NO_CAP))
             for cap in ("attn_logit_softcapping", "final_logit_softcapping")

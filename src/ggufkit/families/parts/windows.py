@@ -26,6 +26,8 @@ def sliding_layers(config: Config, period: int) -> list[bool]:
 
 def describe_period(config: Config, sliding: list[bool], usual: int) -> dict[str, Value]:
     """For the loaders that read one period, and take it to be `usual` without the key."""
+    if not any(sliding):  # llama.cpp aborts on a window that no layer uses
+        raise config.unsupported("a sliding window without a sliding layer")
     if sliding == _pattern(usual, len(sliding)):
         return {}
     period = 0 if all(sliding) else sliding.index(False) + 1

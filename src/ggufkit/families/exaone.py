@@ -1,0 +1,108 @@
+"""EXAONE 4. In a model with sliding layers, the others have no rotary positions."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ggufkit.families.parts import decoder
+from ggufkit.families.parts.family import Description, Family, Weight
+from ggufkit.families.parts.windows import describe_period, sliding_layers
+from ggufkit.format.metadata import u32
+from ggufkit.forward.settings import Rope, Settings
+from ggufkit.runtime.progress import Reporter
+from ggufkit.sources.config import Config
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ggufkit.forward.ops import Ops
+
+# llama.cpp has sliding layers only in a model as deep as the 32B one. In any other, every layer rotates.
+_HYBRID_LAYERS = 64
+_USUAL_PERIOD = 4
+
+ROPE_DIVISORS = {"rope_freqs.weight": Weight(None, "rope_pairs", optional=True)}
+
+
+class ExaoneSettings(Settings):
+    @property
+    def rotates(self) -> bool:
+        return self.layers != _HYBRID_LAYERS or self.slides(_USUAL_PERIOD)
+
+    @property
+    def window(self) -> int:
+        slides = self.layers == _HYBRID_LAYERS and self.rotates
+        return self.count("attention.sliding_window", 4096) if slides else 0
+
+    @property
+    def rope(self) -> Rope:
+        rope = super().rope
+        return replace(rope, base=self.real("rope.freq_base_swa", rope.base)) if self.window else rope
+
+
+def _rotating_layers(config: Config) -> list[bool]:
+    layers, pattern = config.count("num_hidden_layers"), config.fields.get("sliding_window_pattern")
+    if "sliding_window" not in config:
+        return [True] * layers
+    if "layer_types" in config:
+        return sliding_layers(config, _USUAL_PERIOD)
+    if pattern and isinstance(pattern, str):  # such as LLLG: local or global
+        return [pattern[layer % len(pattern)] == "L" for layer in range(layers)]
+    return sliding_layers(config, config.count("sliding_window_pattern", _USUAL_PERIOD))
+
+
+def describe_exaone4(config: Config, reporter: Reporter) -> Description:
+    decoder.require_heads_to_fill_width(config)
+    description, rotating = decoder.describe_decoder(config, reporter), _rotating_layers(config)
+    if len(rotating) == _HYBRID_LAYERS:
+        # Without a window, every layer rotates, and so it slides within the whole context.
+        window = config.count("sliding_window", config.count("max_position_embeddings"))
+        period = describe_period(config, rotating, _USUAL_PERIOD)
+        return description.plus({"attention.sliding_window": u32(window), **period})
+    if not all(rotating):
+        raise config.unsupported(
+            f"a sliding_window with full-attention layers in a model of {len(rotating)} layers, "
+            f"not {_HYBRID_LAYERS}"
+        )
+    decoder.warn_of_ignored_window(config, reporter)
+    return description
+
+
+def attention(m: Ops, x: Tensor) -> Tensor:
+    assert isinstance(m.settings, ExaoneSettings)
+    q, k, v = m.qkv(x)
+    q, k = m.rms_norm("attn_q_norm", q), m.rms_norm("attn_k_norm", k)
+    if m.settings.rotates:
+        q, k = m.rope(q, k, "halves", divisors="rope_freqs")
+    return x + m.rms_norm("post_attention_norm", m.linear("attn_output", m.attend(q, k, v)))
+
+
+def feed_forward(m: Ops, x: Tensor) -> Tensor:
+    return x + m.rms_norm("post_ffw_norm", decoder.swiglu(m, x))
+
+
+EXAONE4 = Family(
+    architecture="exaone4",
+    model_type="exaone4",
+    classes=("Exaone4ForCausalLM", "Exaone4Model"),
+    weights=decoder.ENDS
+    | ROPE_DIVISORS
+    | decoder.ATTENTION
+    | decoder.QK_NORM
+    | decoder.FEED_FORWARD
+    | decoder.POST_NORMS,
+    describe=describe_exaone4,
+    graph=decoder.decoder_graph(attention, feed_forward),
+    settings=ExaoneSettings,
+    config_defaults={
+        "hidden_size": 4096,
+        "intermediate_size": 16384,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 32,
+        "max_position_embeddings": 2048,
+        "rms_norm_eps": 1e-5,
+        "sliding_window": 4096,
+    },
+)

@@ -1,0 +1,104 @@
+"""GPT-2."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ggufkit.families.parts import decoder
+from ggufkit.families.parts.family import Description, Family, Weight
+from ggufkit.families.parts.transforms import transposed
+from ggufkit.format.metadata import f32, u32
+from ggufkit.forward.graph import Graph, Stack
+from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.progress import Reporter
+from ggufkit.sources.config import Config
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ggufkit.forward.ops import Ops
+
+WEIGHTS = {
+    "token_embd.weight": Weight("wte.weight", "width vocabulary"),
+    "position_embd.weight": Weight("wpe.weight", "width context", float32=True),
+    "output_norm.weight": Weight("ln_f.weight", "width"),
+    "output_norm.bias": Weight("ln_f.bias", "width"),
+    "output.weight": Weight("lm_head.weight", "width vocabulary", optional=True),
+    "blk.{n}.attn_norm.weight": Weight("h.{n}.ln_1.weight", "width"),
+    "blk.{n}.attn_norm.bias": Weight("h.{n}.ln_1.bias", "width"),
+    "blk.{n}.attn_qkv.weight": Weight("h.{n}.attn.c_attn.weight", "width qkv_width", transposed),
+    "blk.{n}.attn_qkv.bias": Weight("h.{n}.attn.c_attn.bias", "qkv_width"),
+    "blk.{n}.attn_output.weight": Weight("h.{n}.attn.c_proj.weight", "width width", transposed),
+    "blk.{n}.attn_output.bias": Weight("h.{n}.attn.c_proj.bias", "width"),
+    "blk.{n}.ffn_norm.weight": Weight("h.{n}.ln_2.weight", "width"),
+    "blk.{n}.ffn_norm.bias": Weight("h.{n}.ln_2.bias", "width"),
+    "blk.{n}.ffn_up.weight": Weight("h.{n}.mlp.c_fc.weight", "width feed_forward", transposed),
+    "blk.{n}.ffn_up.bias": Weight("h.{n}.mlp.c_fc.bias", "feed_forward"),
+    "blk.{n}.ffn_down.weight": Weight("h.{n}.mlp.c_proj.weight", "feed_forward width", transposed),
+    "blk.{n}.ffn_down.bias": Weight("h.{n}.mlp.c_proj.bias", "width"),
+}
+
+
+def describe_gpt2(config: Config, reporter: Reporter) -> Description:
+    def size(own_name: str, usual_name: str) -> int:
+        return config.count(usual_name if usual_name in config else own_name)
+
+    decoder.require_activation(config, "activation_function", decoder.TANH_GELU)
+    if not config.flag("scale_attn_weights", True):
+        raise config.unsupported("attention scores without their scale (scale_attn_weights)")
+    if config.flag("scale_attn_by_inverse_layer_idx", False):
+        raise config.unsupported("a scale for each layer's attention (scale_attn_by_inverse_layer_idx)")
+    if config.flag("add_cross_attention", False):
+        raise config.unsupported("cross-attention (add_cross_attention)")
+    width = size("n_embd", "hidden_size")
+    return Description(
+        {
+            "block_count": u32(size("n_layer", "num_hidden_layers")),
+            "context_length": u32(size("n_positions", "max_position_embeddings")),
+            "embedding_length": u32(width),
+            "feed_forward_length": u32(config.count("n_inner", 4 * width)),
+            "attention.head_count": u32(size("n_head", "num_attention_heads")),
+            "attention.layer_norm_epsilon": f32(config.real("layer_norm_epsilon", 1e-5)),
+        }
+    )
+
+
+def embed(m: Ops, ids: Tensor) -> Tensor:
+    if len(ids) > m.settings.context:
+        raise GgufkitError(
+            f"The model has positions for {m.settings.context:,} tokens, and a chunk has {len(ids):,}.",
+            f"Use -c {m.settings.context} or less.",
+        )
+    return decoder.embed(m, ids) + m.tensor("position_embd")[: len(ids)]
+
+
+def attention(m: Ops, x: Tensor) -> Tensor:
+    return x + m.linear("attn_output", m.attend(*m.qkv(m.layer_norm("attn_norm", x))))
+
+
+def feed_forward(m: Ops, x: Tensor) -> Tensor:
+    return x + m.linear("ffn_down", m.gelu(m.linear("ffn_up", m.layer_norm("ffn_norm", x))))
+
+
+def final_norm(m: Ops, x: Tensor) -> Tensor:
+    return m.layer_norm("output_norm", x)
+
+
+GPT2 = Family(
+    architecture="gpt2",
+    model_type="gpt2",
+    classes=("GPT2LMHeadModel", "GPT2Model", "GPT2DoubleHeadsModel"),
+    weights=WEIGHTS,
+    describe=describe_gpt2,
+    graph=Graph((Stack(embed, (attention, feed_forward), final_norm),), decoder.head),
+    config_defaults={
+        "n_embd": 768,
+        "n_layer": 12,
+        "n_head": 12,
+        "n_positions": 1024,
+        "tie_word_embeddings": True,
+    },
+    body_prefix="transformer.",
+    buffers=(r"\.attn\.(masked_)?bias$",),  # the causal mask, and the score that it gives
+    left_out={r"^multiple_choice_head\.": "the multiple-choice head"},
+)

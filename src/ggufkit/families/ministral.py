@@ -1,0 +1,108 @@
+"""Ministral and Ministral 3.
+
+Mistral3ForConditionalGeneration is known by its text model: this Ministral 3, or a plain Mistral.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ggufkit.families import llama
+from ggufkit.families.parts import decoder
+from ggufkit.families.parts.family import Description
+from ggufkit.families.parts.rope_config import LLAMA_ROPE, ORIGINAL_CONTEXT, rope_fields
+from ggufkit.families.parts.windows import sliding_layers
+from ggufkit.format.metadata import f32, u32
+from ggufkit.forward.rope import yarn_magnitude
+from ggufkit.forward.settings import Rope, Settings
+from ggufkit.runtime.progress import Reporter
+from ggufkit.sources.config import Config
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ggufkit.forward.ops import Ops
+
+_USUAL_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 1e6,
+    "factor": 16.0,
+    "original_max_position_embeddings": 16384,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.1,
+}
+
+
+class Mistral3Settings(Settings):
+    @property
+    def rope(self) -> Rope:
+        rope = super().rope
+        if rope.scaling != "yarn":
+            return rope
+        damping = yarn_magnitude(rope.factor ** self.real("rope.scaling.yarn_log_multiplier", 0.0))
+        return replace(
+            rope,
+            attention_factor=rope.attention_factor / damping,
+            fast_turns=self.real("rope.scaling.yarn_beta_fast", rope.fast_turns),
+            slow_turns=self.real("rope.scaling.yarn_beta_slow", rope.slow_turns),
+        )
+
+
+def describe_ministral(config: Config, reporter: Reporter) -> Description:
+    if any(sliding_layers(config, period=0)):
+        decoder.warn_of_ignored_window(config, reporter)
+    return decoder.describe_decoder(config, reporter)
+
+
+def describe_ministral3(config: Config, reporter: Reporter) -> Description:
+    if "rope_parameters" not in config and "rope_scaling" not in config:
+        config = replace(config, fields={**config.fields, "rope_parameters": _USUAL_ROPE})
+    decoder.warn_of_ignored_window(config, reporter)
+    description = decoder.describe_decoder(config, reporter, replace(LLAMA_ROPE, yarn_keys=True))
+    rope = rope_fields(config)
+    return description.plus(
+        {
+            "attention.temperature_scale": f32(rope.real("llama_4_scaling_beta", 0.0)),
+            ORIGINAL_CONTEXT: u32(rope.count("original_max_position_embeddings")),
+        }
+    )
+
+
+def _sharpened(m: Ops, q: Tensor) -> Tensor:
+    """Queries grow with the logarithm of how many original contexts came before them."""
+    positions = q.new_tensor(range(len(q)))
+    growth = (positions // m.settings.rope.original_context).log1p()
+    return q * (1 + m.settings.real("attention.temperature_scale", 0.0) * growth)[:, None, None]
+
+
+def attention(m: Ops, x: Tensor) -> Tensor:
+    q, k, v = m.qkv(m.rms_norm("attn_norm", x))
+    q, k = m.rope(_sharpened(m, q), k, "neighbours", divisors="rope_freqs")
+    return x + m.linear("attn_output", m.attend(q, k, v))
+
+
+MINISTRAL = replace(
+    llama.MISTRAL,
+    model_type="ministral",
+    classes=("MinistralForCausalLM", "MinistralModel"),
+    describe=describe_ministral,
+)
+MINISTRAL3 = replace(
+    llama.MISTRAL,
+    architecture="mistral3",
+    model_type="ministral3",
+    classes=("Ministral3ForCausalLM", "Ministral3Model"),
+    describe=describe_ministral3,
+    graph=decoder.decoder_graph(attention, decoder.gated_feed_forward),
+    settings=Mistral3Settings,
+    config_defaults={
+        **llama.MISTRAL.config_defaults,
+        "num_hidden_layers": 34,
+        "head_dim": 128,
+        "max_position_embeddings": 262144,
+        "rms_norm_eps": 1e-5,
+        "sliding_window": None,
+    },
+)

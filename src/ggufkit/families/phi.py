@@ -1,0 +1,83 @@
+"""Phi-3, Phi-3.5, Phi-4 and Phi-4-mini."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ggufkit.families.parts import decoder
+from ggufkit.families.parts.family import Description, Family, Weight
+from ggufkit.families.parts.rope_config import ORIGINAL_CONTEXT, RopeSupport
+from ggufkit.format.metadata import u32
+from ggufkit.forward.settings import Settings
+from ggufkit.runtime.progress import Reporter
+from ggufkit.sources.config import Config
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ggufkit.forward.ops import Ops
+
+_SHORT, _LONG = "rope_factors_short", "rope_factors_long"
+
+FUSED = {
+    "rope_factors_long.weight": Weight(None, "rope_pairs", optional=True),
+    "rope_factors_short.weight": Weight(None, "rope_pairs", optional=True),
+    "blk.{n}.attn_qkv.weight": Weight("model.layers.{n}.self_attn.qkv_proj.weight", "width qkv_width"),
+    "blk.{n}.attn_output.weight": Weight("model.layers.{n}.self_attn.o_proj.weight", "width width"),
+    "blk.{n}.ffn_up.weight": Weight("model.layers.{n}.mlp.gate_up_proj.weight", "width gate_and_up"),
+    "blk.{n}.ffn_down.weight": Weight("model.layers.{n}.mlp.down_proj.weight", "feed_forward width"),
+}
+
+
+class PhiSettings(Settings):
+    @property
+    def gate_and_up(self) -> int:
+        return 2 * self.feed_forward
+
+
+def describe_phi3(config: Config, reporter: Reporter) -> Description:
+    decoder.require_heads_to_fill_width(config)
+    description = decoder.describe_decoder(config, reporter, RopeSupport(("longrope",), partial=True))
+    decoder.warn_of_ignored_window(config, reporter)
+    if description.tensors:
+        limit = description.settings[ORIGINAL_CONTEXT].data
+        reporter.note(
+            f"The model has other rotary factors for texts of more than {limit:,} tokens. llama.cpp chooses "
+            f"by its context size instead, so shorter texts match the source only with -c {limit} or less."
+        )
+    # Other programs that read GGUF need this key, even when there is no window.
+    window = config.count("sliding_window") if config.fields.get("sliding_window") else 0
+    return description.plus({"attention.sliding_window": u32(window)})
+
+
+def attention(m: Ops, x: Tensor) -> Tensor:
+    q, k, v = m.qkv(m.rms_norm("attn_norm", x))
+    divisors, others = (_LONG, _SHORT) if len(x) > m.settings.rope.original_context else (_SHORT, _LONG)
+    m.pass_over(others)
+    q, k = m.rope(q, k, "halves", divisors)
+    return x + m.linear("attn_output", m.attend(q, k, v))
+
+
+def feed_forward(m: Ops, x: Tensor) -> Tensor:
+    gate, up = m.linear("ffn_up", m.rms_norm("ffn_norm", x)).chunk(2, dim=-1)
+    return x + m.linear("ffn_down", m.silu(gate) * up)
+
+
+PHI3 = Family(
+    architecture="phi3",
+    model_type="phi3",
+    classes=("Phi3ForCausalLM", "Phi3Model"),
+    weights=decoder.ENDS | decoder.NORMS | FUSED,
+    describe=describe_phi3,
+    graph=decoder.decoder_graph(attention, feed_forward),
+    settings=PhiSettings,
+    config_defaults={
+        "hidden_size": 3072,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "max_position_embeddings": 4096,
+        "original_max_position_embeddings": 4096,
+        "rms_norm_eps": 1e-5,
+    },
+)
