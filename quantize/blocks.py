@@ -42,37 +42,31 @@ def widen(stored: Bytes, tensor_type: TensorType) -> Floats:
     return rows
 
 
-def _group_shares(importance: Floats, group_length: int) -> Floats:
-    """Importance as each column's share of its group, which keeps the kernels' sums in range."""
-    groups = importance.reshape(-1, group_length).astype(np.float64)
-    groups = np.maximum(groups, _LEAST_IMPORTANCE * groups.max(axis=1, keepdims=True).clip(min=1e-100))
-    return np.asarray(groups / groups.sum(axis=1, keepdims=True), np.float32).reshape(-1)
+def _shares(importance: np.ndarray, length: int) -> Floats:
+    """Each value's share of its run of `length`, which keeps the kernels' sums in range."""
+    runs = importance.reshape(-1, length)
+    runs = np.maximum(runs, _LEAST_IMPORTANCE * runs.max(axis=1, keepdims=True).clip(min=1e-100))
+    return np.asarray(runs / runs.sum(axis=1, keepdims=True), np.float32).reshape(-1)
 
 
 def fit_scales(rows: Floats, grid: Grid, importance: Floats | None) -> Scales:
     """Minimise Σ importance × error², with one importance for each column."""
-    shares = _group_shares(
-        np.ones(rows.shape[1], np.float32) if importance is None else importance, grid.group_length
+    columns = np.ones(rows.shape[1]) if importance is None else importance.astype(np.float64)
+    groups = columns.reshape(-1, grid.group_length).sum(axis=1)
+    given = (
+        rows,
+        _shares(columns, grid.group_length),
+        _shares(groups, grid.group_count),
+        grid.group_count,
+        grid.scale_limit,
     )
-    groups, padded_rows = rows.shape[1] // grid.group_length, len(rows) + -len(rows) % LANES
-    steps, offsets = np.zeros((2, groups, padded_rows), np.float32)
-    units, offset_units = np.zeros((2, groups // grid.group_count, padded_rows), np.float32)
-    shape = grid.group_length, grid.group_count, grid.scale_limit
+    padded_rows = len(rows) + -len(rows) % LANES
+    steps, offsets = np.zeros((2, len(groups), padded_rows), np.float32)
+    units, offset_units = np.zeros((2, len(groups) // grid.group_count, padded_rows), np.float32)
     if grid.has_offset:
-        fit_affine(
-            rows,
-            shares,
-            *shape,
-            len(grid.levels) - 1,
-            grid.candidates,
-            1,
-            steps,
-            offsets,
-            units,
-            offset_units,
-        )
+        fit_affine(*given, len(grid.levels) - 1, grid.candidates, steps, offsets, units, offset_units)
     else:
-        fit_symmetric(rows, shares, *shape, grid.levels, grid.boundaries, grid.candidates, steps, units)
+        fit_symmetric(*given, grid.levels, grid.boundaries, grid.candidates, steps, units)
     return (
         Scales(steps, offsets, units, offset_units)
         if grid.scale_limit

@@ -46,28 +46,30 @@ def _grid(levels: Iterable[int], groups: tuple[int, int], scale_limit: int, cand
     return Grid(np.array(list(levels), np.float32), *groups, scale_limit, np.array(candidates, np.float32))
 
 
-def _insets(low: float, high: float, count: int) -> list[tuple[float, float]]:
-    """Candidates with an offset: how many steps inside a group's extremes its lowest and highest level lie."""
+def _insets(first: float, low: float, high: float, count: int) -> list[tuple[float, float]]:
+    """Candidates with an offset: how many steps inside a group's extremes its end levels lie."""
     choices = np.linspace(low, high, count)
-    return [(bottom, top) for bottom in choices for top in choices]
+    return [(first, first), *((bottom, top) for bottom in choices for top in choices)]
 
 
-def _peaks(usual: float, *spans: tuple[float, float, int]) -> list[float]:
-    """Candidates without one: the level on which a group's largest weight falls. `usual` also sets the unit."""
-    return [usual, *(level for span in spans for level in np.linspace(*span))]
+def _peaks(first: float, *spans: tuple[float, float, int]) -> list[float]:
+    """Candidates without one: the level on which a group's largest weight falls."""
+    return [first, *(level for span in spans for level in np.linspace(*span))]
 
 
+# The first candidate also sets a block's units, so it asks for a slightly larger step than most groups take.
+# Longer lists lower the error by one or two percent more, and cost time in proportion.
 GRIDS = {
-    TensorType.Q4_1: _grid(range(16), (32, 1), 0, _insets(-0.3, 0.5, 3)),
-    TensorType.Q5_1: _grid(range(32), (32, 1), 0, _insets(-0.3, 0.5, 3)),
-    TensorType.Q2_K: _grid(range(4), (16, 16), 15, _insets(0, 0.5, 3)),
-    TensorType.Q4_K: _grid(range(16), (32, 8), 63, _insets(-0.3, 0.5, 3)),
-    TensorType.Q5_K: _grid(range(32), (32, 8), 63, _insets(-0.3, 0.5, 3)),
-    TensorType.Q4_0: _grid(range(-8, 8), (32, 1), 0, _peaks(-8, (-9, -7, 6))),
-    TensorType.Q5_0: _grid(range(-16, 16), (32, 1), 0, _peaks(-16, (-17, -14, 8))),
+    TensorType.Q4_1: _grid(range(16), (32, 1), 0, _insets(0, -0.5, 0.8, 5)),
+    TensorType.Q5_1: _grid(range(32), (32, 1), 0, _insets(0, -0.7, 0.7, 6)),
+    TensorType.Q2_K: _grid(range(4), (16, 16), 15, _insets(0.1, -0.1, 0.7, 3)),
+    TensorType.Q4_K: _grid(range(16), (32, 8), 63, _insets(-0.1, -0.4, 0.65, 4)),
+    TensorType.Q5_K: _grid(range(32), (32, 8), 63, _insets(-0.3, -0.8, 0.7, 4)),
+    TensorType.Q4_0: _grid(range(-8, 8), (32, 1), 0, _peaks(-8, (-9.5, -6.7, 8), (6.7, 8.2, 4))),
+    TensorType.Q5_0: _grid(range(-16, 16), (32, 1), 0, _peaks(-16, (-17.3, -13.7, 10), (14.5, 15.7, 3))),
     TensorType.Q8_0: _grid(range(-127, 128), (32, 1), 0, _peaks(-127, (-126, -124, 3))),
-    TensorType.Q3_K: _grid(range(-4, 4), (16, 16), 32, _peaks(-4, (-5, -3, 6))),
-    TensorType.Q6_K: _grid(range(-32, 32), (16, 16), 128, _peaks(-31.5, (-32.5, -28, 10))),
-    TensorType.IQ4_NL: _grid(IQ4_NL.kvalues, (32, 1), 0, _peaks(-127, (-140, -110, 4), (100, 125, 4))),
-    TensorType.IQ4_XS: _grid(IQ4_NL.kvalues, (32, 8), 32, _peaks(-127, (-140, -110, 4), (100, 125, 4))),
+    TensorType.Q3_K: _grid(range(-4, 4), (16, 16), 32, _peaks(-3.8, (-5.3, -3, 7), (2.7, 3.8, 3))),
+    TensorType.Q6_K: _grid(range(-32, 32), (16, 16), 128, _peaks(-28.6, (-32.5, -27, 8))),
+    TensorType.IQ4_NL: _grid(IQ4_NL.kvalues, (32, 1), 0, _peaks(-123, (-140, -110, 4), (100, 125, 4))),
+    TensorType.IQ4_XS: _grid(IQ4_NL.kvalues, (32, 8), 32, _peaks(-123, (-140, -110, 4), (100, 125, 4))),
 }

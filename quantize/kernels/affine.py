@@ -7,7 +7,6 @@ from ggufkit.quantize.kernels.jit import helper, kernel
 from ggufkit.quantize.kernels.lanes import (
     LANES,
     Lanes,
-    floor,
     load,
     maximum,
     minimum,
@@ -16,7 +15,7 @@ from ggufkit.quantize.kernels.lanes import (
     store,
     where,
 )
-from ggufkit.quantize.kernels.tiles import clamp, load_tile, reciprocal, to_half, to_unit
+from ggufkit.quantize.kernels.tiles import change_unit, clamp, load_tile, reciprocal, to_half, to_unit
 
 
 @helper
@@ -60,108 +59,124 @@ def _error(step: Lanes, reach: Lanes, mean_code: Lanes, variance: Lanes, covaria
 
 
 @helper
-def _storable(value: Lanes, unit: Lanes, scale_limit: int) -> Lanes:
+def _storable(value: Lanes, unit: Lanes, per_unit: Lanes, scale_limit: int) -> Lanes:
     if scale_limit == 0:
         return to_half(value)
-    return unit * clamp(rint(value * reciprocal(unit)), 0.0, scale_limit)
+    return unit * clamp(rint(value * per_unit), 0.0, scale_limit)
+
+
+@helper
+def _search_group(
+    tile: Floats,
+    importance: Floats,
+    start: int,
+    stop: int,
+    extent: tuple[Lanes, Lanes, Lanes],
+    units: tuple[Lanes, Lanes],
+    scale_limit: int,
+    top: int,
+    insets: Floats,
+) -> tuple[Lanes, Lanes, Lanes, Lanes, Lanes]:
+    """The best storable step and offset of a centred group, and the moments of its codes."""
+    mean, low, plain = extent
+    unit, offset_unit = units
+    per_unit, per_offset_unit = reciprocal(unit), reciprocal(offset_unit)
+    best_step = best_offset = best_code = best_variance = best_covariance = splat(0.0)
+    least_error = splat(np.inf)
+    for index in range(len(insets)):
+        below, above = insets[index, 0], insets[index, 1]
+        step = _storable(plain * (1 - (below + above) / top), unit, per_unit, scale_limit)
+        offset = _storable(plain * -below - low, offset_unit, per_offset_unit, scale_limit)
+        code, variance, covariance = _moments(tile, importance, start, stop, step, mean + offset, top)
+        fitted = where(variance > 1e-12, covariance / variance, step)
+        # Of the two storable steps around the least-squares one, either may suit the offsets better.
+        for side in (-0.5, 0.5):
+            step = _storable(fitted + unit * side, unit, per_unit, scale_limit)
+            offset = _storable(step * code - mean, offset_unit, per_offset_unit, scale_limit)
+            error = _error(step, mean + offset, code, variance, covariance)
+            better, least_error = error < least_error, minimum(error, least_error)
+            best_step, best_offset = where(better, step, best_step), where(better, offset, best_offset)
+            best_code, best_variance = where(better, code, best_code), where(better, variance, best_variance)
+            best_covariance = where(better, covariance, best_covariance)
+    return best_step, best_offset, best_code, best_variance, best_covariance
+
+
+@helper
+def _refit_units(
+    sums: tuple[Lanes, Lanes, Lanes, Lanes, Lanes], unit: Lanes, offset_unit: Lanes
+) -> tuple[Lanes, Lanes]:
+    """The least-squares units for a block's integer scales and codes, from the normal equations for their change."""
+    aa, ab, bb, a_pull, b_pull = sums
+    # A little stiffness keeps the change small where the two units do the same work.
+    aa, bb = aa * 1.001, bb * 1.001
+    new_unit = to_half(unit + (a_pull * bb + b_pull * ab) * reciprocal(aa * bb - ab * ab))
+    return new_unit, to_half(offset_unit + (b_pull + (new_unit - unit) * ab) * reciprocal(bb))
 
 
 @kernel
 def fit_affine(
     rows: Floats,
     importance: Floats,
-    group_length: int,
+    group_importance: Floats,
     group_count: int,
     scale_limit: int,
     top: int,
     insets: Floats,
-    polish: int,
     steps: Floats,
     offsets: Floats,
     units: Floats,
     offset_units: Floats,
 ) -> None:
-    length, stride = group_length * group_count, steps.shape[1]
+    """Fill `steps` and `offsets` [group, row], and their units [block, row]. Codes run from 0 to `top`."""
+    group_length, stride = rows.shape[1] // len(steps), steps.shape[1]
+    length = group_length * group_count
     tile = np.empty(length * LANES, np.float32)
-    means = np.empty(group_count * LANES, np.float32)
-    mean_codes = np.empty(group_count * LANES, np.float32)
-    least_offset = np.float32(0.0 if scale_limit else -np.inf)
+    extents = np.empty((3, group_count * LANES), np.float32)
+    means, lows, plain_steps = extents[0], extents[1], extents[2]
     for row in range(0, len(rows), LANES):
-        for block in range(rows.shape[1] // length):
+        for block in range(len(units)):
             load_tile(rows, row, block * length, length, tile)
             weights = importance[block * length :]
-            largest_step, largest_offset = splat(0.0), splat(0.0)
+            widest = deepest = splat(0.0)
             for group in range(group_count):
-                start, stop = group * group_length, (group + 1) * group_length
-                mean, low, high = _centre(tile, weights, start, stop)
-                low = minimum(low, -least_offset)
+                mean, low, high = _centre(tile, weights, group * group_length, (group + 1) * group_length)
+                low = minimum(low, 0.0 if scale_limit else np.inf)  # an integer offset has no sign
                 plain = (high - low) * (1 / top)
-                best_step, best_reach, best_code, best_error = plain, mean - low, splat(0.0), splat(np.inf)
-                for index in range(len(insets) + polish):
-                    step, reach = best_step, best_reach
-                    if index < len(insets):
-                        step = plain * (1 - (insets[index, 0] + insets[index, 1]) / top)
-                        reach = mean - low - plain * insets[index, 0]
-                    code, variance, covariance = _moments(tile, weights, start, stop, step, reach, top)
-                    step = where(variance > 1e-12, maximum(covariance / variance, 0.0), step)
-                    reach = maximum(step * code, mean + least_offset)
-                    error = _error(step, reach, code, variance, covariance)
-                    better = error < best_error
-                    best_step, best_reach = where(better, step, best_step), where(better, reach, best_reach)
-                    best_code, best_error = where(better, code, best_code), minimum(error, best_error)
-                at = (block * group_count + group) * stride + row
-                store(steps, at, best_step)
-                store(offsets, at, best_reach - mean)
                 store(means, group * LANES, mean)
-                store(mean_codes, group * LANES, best_code)
-                largest_step, largest_offset = (
-                    maximum(best_step, largest_step),
-                    maximum(best_reach - mean, largest_offset),
-                )
-            unit, offset_unit = (
-                to_unit(largest_step / max(scale_limit, 1)),
-                to_unit(largest_offset / max(scale_limit, 1)),
-            )
-            store(units, block * stride + row, unit)
-            store(offset_units, block * stride + row, offset_unit)
+                store(lows, group * LANES, low)
+                store(plain_steps, group * LANES, plain)
+                widest, deepest = maximum(plain, widest), maximum(plain * -insets[0, 0] - low, deepest)
+            per_scale = 1 / scale_limit if scale_limit else 0.0
+            unit = to_unit(widest * (1 - (insets[0, 0] + insets[0, 1]) / top) * per_scale)
+            offset_unit = to_unit(deepest * per_scale)
+            aa = ab = bb = a_pull = b_pull = splat(0.0)
+            first = block * group_count
             for group in range(group_count):
-                start, stop = group * group_length, (group + 1) * group_length
-                at = (block * group_count + group) * stride + row
-                ideal_step, ideal_offset = load(steps, at), load(offsets, at)
-                mean, ideal_code = load(means, group * LANES), load(mean_codes, group * LANES)
-                best_step, best_offset, best_error = splat(0.0), splat(0.0), splat(np.inf)
-                for corner in range(4 if scale_limit else 1):
-                    step = _storable(
-                        ideal_step + unit * ((corner >> 1) - 0.5 if scale_limit else 0), unit, scale_limit
-                    )
-                    offset = ideal_offset + (step - ideal_step) * ideal_code
-                    offset = _storable(
-                        offset + offset_unit * ((corner & 1) - 0.5 if scale_limit else 0),
-                        offset_unit,
-                        scale_limit,
-                    )
-                    code, variance, covariance = _moments(
-                        tile, weights, start, stop, step, offset + mean, top
-                    )
-                    error = _error(step, offset + mean, code, variance, covariance)
-                    step2 = _storable(
-                        (covariance + code * (offset + mean)) * reciprocal(variance + code * code),
-                        unit,
-                        scale_limit,
-                    )
-                    offset2 = _storable(step2 * code - mean, offset_unit, scale_limit)
-                    error2 = _error(step2, offset2 + mean, code, variance, covariance)
-                    b = error2 < error
-                    step, offset, error = (
-                        where(b, step2, step),
-                        where(b, offset2, offset),
-                        minimum(error2, error),
-                    )
-                    better = error < best_error
-                    best_step, best_offset = (
-                        where(better, step, best_step),
-                        where(better, offset, best_offset),
-                    )
-                    best_error = minimum(error, best_error)
-                store(steps, at, best_step)
-                store(offsets, at, best_offset)
+                start, at, mean = group * group_length, group * LANES, load(means, group * LANES)
+                extent = mean, load(lows, at), load(plain_steps, at)
+                step, offset, code, variance, covariance = _search_group(
+                    tile,
+                    weights,
+                    start,
+                    start + group_length,
+                    extent,
+                    (unit, offset_unit),
+                    scale_limit,
+                    top,
+                    insets,
+                )
+                store(steps, (first + group) * stride + row, step)
+                store(offsets, (first + group) * stride + row, offset)
+                a, b = step * reciprocal(unit), offset * reciprocal(offset_unit)
+                share, bias = group_importance[first + group], step * code - offset - mean
+                aa, ab, bb = (
+                    aa + a * a * (variance + code * code) * share,
+                    ab + a * b * code * share,
+                    bb + b * b * share,
+                )
+                a_pull = a_pull + a * (covariance - step * variance - bias * code) * share
+                b_pull = b_pull + b * bias * share
+            if scale_limit:
+                new_unit, new_offset_unit = _refit_units((aa, ab, bb, a_pull, b_pull), unit, offset_unit)
+                change_unit(steps, units, block, row, unit, new_unit)
+                change_unit(offsets, offset_units, block, row, offset_unit, new_offset_unit)

@@ -101,7 +101,6 @@ minimum = _operation(lambda builder, a, b: builder.select(builder.fcmp_ordered("
 maximum = _operation(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b), 2)
 magnitude = _llvm_function("llvm.fabs")
 rint = _llvm_function("llvm.rint")
-floor = _llvm_function("llvm.floor")
 power_of_two_below = _operation(_keep_exponent, 1)
 
 

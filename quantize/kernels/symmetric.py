@@ -5,7 +5,15 @@ import numpy as np
 from ggufkit.format.model import Floats
 from ggufkit.quantize.kernels.jit import helper, kernel
 from ggufkit.quantize.kernels.lanes import LANES, Lanes, load, magnitude, rint, splat, store, where
-from ggufkit.quantize.kernels.tiles import clamp, load_tile, nearest_level, reciprocal, to_half, to_unit
+from ggufkit.quantize.kernels.tiles import (
+    change_unit,
+    clamp,
+    load_tile,
+    nearest_level,
+    reciprocal,
+    to_half,
+    to_unit,
+)
 
 
 @helper
@@ -47,7 +55,7 @@ def _sums(
 def fit_symmetric(
     rows: Floats,
     importance: Floats,
-    group_length: int,
+    group_importance: Floats,
     group_count: int,
     scale_limit: int,
     levels: Floats,
@@ -62,29 +70,36 @@ def fit_symmetric(
     sums from which both the least-squares step and its error follow, and that error is taken after
     the step is made storable, so the winner is the best in the file and not only in theory.
     """
-    length, stride = group_length * group_count, steps.shape[1]
+    group_length, stride = rows.shape[1] // len(steps), steps.shape[1]
+    length = group_length * group_count
     tile = np.empty(length * LANES, np.float32)
     peaks = np.empty(group_count * LANES, np.float32)
     for row in range(0, len(rows), LANES):
-        for block in range(rows.shape[1] // length):
+        for block in range(len(units)):
             load_tile(rows, row, block * length, length, tile)
-            block_importance = importance[block * length :]
+            weights = importance[block * length :]
             for group in range(group_count):
                 store(peaks, group * LANES, _signed_peak(tile, group * group_length, group_length))
             # The largest group takes the most negative integer scale, which has no positive twin.
             unit = to_unit(_signed_peak(peaks, 0, group_count) / (peak_levels[0] * -max(scale_limit, 1)))
             per_unit = reciprocal(unit)
-            store(units, block * stride + row, unit)
+            block_qx = block_qq = splat(0.0)
             for group in range(group_count):
                 start, peak = group * group_length, load(peaks, group * LANES)
-                best_step, best_gain = splat(0.0), splat(0.0)
-                for level in peak_levels:
-                    step = _storable(peak * (1 / level), unit, per_unit, scale_limit)
-                    qx, qq = _sums(
-                        tile, block_importance, start, start + group_length, step, levels, boundaries
-                    )
+                best_step = best_gain = best_qx = best_qq = splat(0.0)
+                for index in range(len(peak_levels)):
+                    step = _storable(peak * (1 / peak_levels[index]), unit, per_unit, scale_limit)
+                    qx, qq = _sums(tile, weights, start, start + group_length, step, levels, boundaries)
                     step = _storable(qx * reciprocal(qq), unit, per_unit, scale_limit)
                     gain = step * (qx + qx - step * qq)
                     better = gain > best_gain
                     best_step, best_gain = where(better, step, best_step), where(better, gain, best_gain)
+                    best_qx, best_qq = where(better, qx, best_qx), where(better, qq, best_qq)
                 store(steps, (block * group_count + group) * stride + row, best_step)
+                scale, share = best_step * per_unit, group_importance[block * group_count + group]
+                block_qx, block_qq = (
+                    block_qx + scale * best_qx * share,
+                    block_qq + scale * scale * best_qq * share,
+                )
+            if scale_limit:  # the least-squares unit for the integer scales and codes that were chosen
+                change_unit(steps, units, block, row, unit, to_half(block_qx * reciprocal(block_qq)))

@@ -11,11 +11,13 @@ from ggufkit.quantize.kernels.jit import helper
 from ggufkit.quantize.kernels.lanes import (
     LANES,
     Lanes,
+    load,
     magnitude,
     maximum,
     minimum,
     power_of_two_below,
     rint,
+    store,
     where,
 )
 
@@ -66,6 +68,16 @@ def to_unit(x: Lanes) -> Lanes:
     """
     padding = where(x < 0.0, -0.49 * _HALF_LEAST, 0.49 * _HALF_LEAST)
     return to_half(x + padding)
+
+
+@helper
+def change_unit(values: Floats, units: Floats, block: int, row: int, old: Lanes, new: Lanes) -> None:
+    """Record a block's unit, and move its groups' values to the same multiples of it."""
+    group_count, stride, per_old = len(values) // len(units), values.shape[1], reciprocal(old)
+    store(units, block * stride + row, new)
+    for group in range(block * group_count, (block + 1) * group_count):
+        at = group * stride + row
+        store(values, at, rint(load(values, at) * per_old) * new)
 
 
 @helper

@@ -13,39 +13,54 @@ if TYPE_CHECKING:
     from ggufkit.api.inspection import FileInfo, inspect_file
     from ggufkit.api.quantization import quantize_model
     from ggufkit.api.results import ImatrixFile, ModelFile
+    from ggufkit.api.verification import Verification, verify_file
+    from ggufkit.api.vocabulary import Token, edit_file, tokenize_text
+    from ggufkit.runtime.checks import Check
     from ggufkit.runtime.errors import GgufkitError
     from ggufkit.runtime.progress import Note, Progress
     from ggufkit.vocab.options import VocabOptions
 
 __all__ = [
     "Calibration",
+    "Check",
     "FileInfo",
     "GgufkitError",
     "ImatrixFile",
     "ModelFile",
     "Note",
     "Progress",
+    "Token",
+    "Verification",
     "VocabOptions",
     "compute_imatrix",
     "convert_model",
+    "edit_file",
     "inspect_file",
     "quantize_model",
+    "tokenize_text",
+    "verify_file",
 ]
 
 # Each name is imported on first use, so that `gguf --help` loads none of them.
 _HOMES = {
     "Calibration": "api.calibration",
+    "Check": "runtime.checks",
     "FileInfo": "api.inspection",
     "GgufkitError": "runtime.errors",
     "ImatrixFile": "api.results",
     "ModelFile": "api.results",
     "Note": "runtime.progress",
     "Progress": "runtime.progress",
+    "Token": "api.vocabulary",
+    "Verification": "api.verification",
     "VocabOptions": "vocab.options",
     "compute_imatrix": "api.importance",
     "convert_model": "api.conversion",
+    "edit_file": "api.vocabulary",
     "inspect_file": "api.inspection",
     "quantize_model": "api.quantization",
+    "tokenize_text": "api.vocabulary",
+    "verify_file": "api.verification",
 }
 
 if not TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from ggufkit.format.header import Header, is_gguf, read_header
 from ggufkit.format.metadata import Value, ValueType, u32
 from ggufkit.format.model import Model, bits_per_weight, file_type_name
 from ggufkit.format.reader import join_shards, read_shards
+from ggufkit.imatrix.coverage import expert_coverage
 from ggufkit.imatrix.files import holds_imatrix, read_imatrix
 from ggufkit.imatrix.matrix import Imatrix
 from ggufkit.imatrix.provenance import PREFIX as PROVENANCE
@@ -140,6 +141,7 @@ def _model_summary(model: Model, headers: Sequence[Header]) -> dict[str, Any]:
         "kind": "model",
         "name": scalar("general.name"),
         "architecture": architecture,
+        "purpose": model.purpose,
         "layers": scalar(f"{architecture}.block_count"),
         "context_length": scalar(f"{architecture}.context_length"),
         "file_type": file_type_name(file_type) if isinstance(file_type, int) else None,
@@ -163,6 +165,7 @@ def _imatrix_summary(matrix: Imatrix, path: Path, file_format: str) -> dict[str,
         "chunk_size": matrix.chunk_size if file_format == "gguf" else None,
         "datasets": matrix.datasets,
         "model_fingerprint": matrix.fingerprint,
+        "expert_coverage": (coverage := expert_coverage(matrix)) and asdict(coverage),
     }
 
 

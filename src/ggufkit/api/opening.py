@@ -1,6 +1,5 @@
 """Opening any form of MODEL."""
 
-import os
 from pathlib import Path
 
 from ggufkit.format.metadata import string
@@ -12,7 +11,7 @@ from ggufkit.runtime.progress import Reporter
 from ggufkit.sources.location import Repository, locate
 from ggufkit.vocab.options import VocabOptions
 
-StrPath = str | os.PathLike[str]
+StrPath = str | Path
 
 
 def open_model(
@@ -35,17 +34,13 @@ def open_model(
             vocabulary or VocabOptions(),
             name=name,
             vocab_only=vocab_only,
-            base=os.fspath(base) if base else None,
+            base=base,
         )
     if base or (vocabulary and (vocabulary.vocab_type or vocabulary.pre)):
         raise GgufkitError(
             f"--base, --vocab-type and --pre apply to checkpoints, and {source} is a GGUF file.", usage=True
         )
-    opened = read_model(source)
-    if holds_imatrix(opened):
-        raise GgufkitError(f"{source} is an importance matrix, not a model.")
-    if "general.architecture" not in opened.metadata:
-        raise GgufkitError(f"{source} is not a model: it has no general.architecture key.")
+    opened = read_gguf_model(source)
     if name:
         opened.metadata["general.name"] = string(name)
     if vocab_only:
@@ -53,6 +48,15 @@ def open_model(
     if not opened.tensors:
         raise GgufkitError(f"{source} holds no tensors, only a vocabulary or other metadata.")
     return opened
+
+
+def read_gguf_model(path: Path) -> Model:
+    model = read_model(path)
+    if holds_imatrix(model):
+        raise GgufkitError(f"{path} is an importance matrix, not a model.")
+    if "general.architecture" not in model.metadata:
+        raise GgufkitError(f"{path} is not a model: it has no general.architecture key.")
+    return model
 
 
 def locate_file(file: StrPath, reporter: Reporter) -> Path:

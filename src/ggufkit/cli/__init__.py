@@ -8,11 +8,14 @@ from typing import Annotated
 import typer
 
 from ggufkit.cli.convert import convert
+from ggufkit.cli.edit import edit
 from ggufkit.cli.imatrix import imatrix
 from ggufkit.cli.inspect import inspect
 from ggufkit.cli.pasted import PastedCommand
 from ggufkit.cli.quantize import quantize
 from ggufkit.cli.terminal import show_error
+from ggufkit.cli.tokenize import tokenize
+from ggufkit.cli.verify import verify
 from ggufkit.runtime.errors import GgufkitError
 
 app = typer.Typer(
@@ -21,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (quantize, convert, imatrix, inspect):
+for command in (quantize, convert, imatrix, inspect, verify, tokenize, edit):
     app.command(cls=PastedCommand)(command)
 
 

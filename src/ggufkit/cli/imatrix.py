@@ -96,4 +96,4 @@ def imatrix(
         show(f"Would write {result.path}", f"  {text}")
         return
     show(f"Wrote {result.path}", f"  {result.entries:,} entries, {text}", "", "Quantize with it:")
-    show(f"  gguf quantize {shell_path(Path(model or 'MODEL'))} Q4_K_M --imatrix {shell_path(result.path)}")
+    show(f"  gguf quantize {shell_path(model or 'MODEL')} Q4_K_M --imatrix {shell_path(result.path)}")

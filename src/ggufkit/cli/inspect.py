@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 import ggufkit
 from ggufkit.cli import options
-from ggufkit.cli.report import shape_text
+from ggufkit.cli.report import PURPOSE_NOTES, shape_text
 from ggufkit.cli.terminal import columns, show, show_json, showing_events
 from ggufkit.runtime.units import human_count, human_size, plural
 
@@ -74,6 +74,7 @@ def _model_rows(summary: dict[str, Any]) -> list[tuple[str, str]]:
             "Architecture",
             _phrases(summary, architecture="{}", layers="{} layers", context_length="context of {}"),
         ),
+        ("Use", PURPOSE_NOTES.get(summary["purpose"], "")),
         ("Parameters", human_count(summary["parameters"])),
         ("Size", f"{human_size(summary['size'])} ({summary['size']:,} bytes){shards}"),
         ("Type", _phrases(summary, file_type="{}", bits_per_weight="{:.2f} bits a weight")),
@@ -104,6 +105,10 @@ def _model_rows(summary: dict[str, Any]) -> list[tuple[str, str]]:
 
 
 def _imatrix_rows(summary: dict[str, Any]) -> list[tuple[str, str]]:
+    coverage = summary["expert_coverage"]
+    experts = (
+        "{experts:,} in all layers, {unreached:,} unreached, {thin:,} thin; median {median_tokens:,} tokens"
+    )
     return [
         (
             "Kind",
@@ -114,6 +119,7 @@ def _imatrix_rows(summary: dict[str, Any]) -> list[tuple[str, str]]:
         ("Chunks", _phrases(summary, chunks="{:,}", chunk_size="{:,} tokens each") or "not recorded"),
         ("Text", ", ".join(summary["datasets"]) or "not recorded"),
         ("Model", _phrases(summary, model_fingerprint="fingerprint {}") or "not recorded"),
+        *([("Experts", experts.format(**coverage))] if coverage else []),
     ]
 
 

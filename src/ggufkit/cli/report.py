@@ -15,12 +15,18 @@ from ggufkit.runtime.units import human_count, human_size
 if TYPE_CHECKING:
     from ggufkit import ModelFile
 
+PURPOSE_NOTES = {
+    "encoder-decoder": "This is an encoder-decoder model: run it with llama-completion. Programs and bindings that never "
+    'run the encoder, such as llama-cli, llama-server and Ollama, fail with "call llama_encode() first".',
+    "embedding": "This is an embedding model: run it with llama-embedding, or llama-server --embeddings.",
+}
+
 
 def shape_text(shape: tuple[int, ...]) -> str:
     return " x ".join(map(str, shape))
 
 
-def shell_path(path: Path) -> str:
+def shell_path(path: Path | str) -> str:
     """A path as one word of a command, which no program takes for an option."""
     return shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))
 
@@ -51,17 +57,27 @@ def report_model(result: ModelFile, as_json: bool) -> None:
 
 def _ways_to_run(result: ModelFile) -> list[str]:
     file = shell_path(result.path)
+    if result.purpose == "encoder-decoder":
+        return [
+            "",
+            PURPOSE_NOTES[result.purpose],
+            f"  llama-completion -m {file} -no-cnv -p 'Translate to German: The house is big.'",
+        ]
     name = re.sub(r"[^a-z0-9_.]+", "-", result.path.stem.lower()).strip("-._")[:80] or "model"
     source = str(result.path) if result.path.is_absolute() else f"./{result.path}"
     line = f'FROM "{source}"' if " " in source else f"FROM {source}"
+    if result.purpose == "embedding":
+        command, prompt = f"llama-embedding -m {file} -p 'Hello world'", " 'Hello world'"
+    elif result.has_chat_template:
+        command, prompt = f"llama-cli -m {file}", ""
+    else:
+        command, prompt = f"llama-completion -m {file} -n 64 -p 'Once upon a time'", ""
     return [
         "",
         "Run it in llama.cpp:",
-        f"  llama-cli -m {file}"
-        if result.has_chat_template
-        else f"  llama-completion -m {file} -p 'Once upon a time'",
+        f"  {command}",
         "or in Ollama:",
-        f"  echo {shlex.quote(line)} > {name}.Modelfile",
+        f"  printf '%s\\n' {shlex.quote(line)} > {name}.Modelfile",
         f"  ollama create {name} -f {name}.Modelfile",
-        f"  ollama run {name}",
+        f"  ollama run {name}{prompt}",
     ]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from pathlib import Path
 from typing import Literal
 
@@ -45,6 +46,14 @@ def decode(data: Bytes, tensor_type: TensorType) -> Floats:
         raise GgufkitError(f"The gguf package cannot decode {tensor_type.name} tensors.") from error
 
 
+def can_decode(tensor_type: TensorType) -> bool:
+    try:
+        decode(np.zeros((1, GGML_QUANT_SIZES[tensor_type][1]), np.uint8), tensor_type)
+    except GgufkitError:
+        return False
+    return True
+
+
 @dataclass(frozen=True)
 class TensorInfo:
     """A tensor without its data. The shape is in GGUF order: row length first."""
@@ -78,6 +87,10 @@ class TensorInfo:
     @property
     def byte_count(self) -> int:
         return self.row_bytes * self.row_count
+
+    def has_shape(self, shape: tuple[int, ...]) -> bool:
+        """To ggml, trailing dimensions of one are no difference."""
+        return all(ours == theirs for ours, theirs in zip_longest(self.shape, shape, fillvalue=1))
 
     def row_ranges(self, weights: int) -> Iterator[tuple[int, int]]:
         """Consecutive (start, stop) of about `weights` weights each, never crossing two experts."""
@@ -147,6 +160,11 @@ class Model:
     @property
     def architecture(self) -> str:
         return self.metadata.scalar("general.architecture", str)
+
+    @property
+    def embedding_rows(self) -> int | None:
+        embedding = self.tensors.get("token_embd.weight")
+        return embedding.row_count if embedding else None
 
     @property
     def purpose(self) -> Purpose:

@@ -16,7 +16,7 @@ from ggufkit.format.metadata import (
     ValueType,
     encode_string,
 )
-from ggufkit.format.model import Bytes, Model, TensorInfo
+from ggufkit.format.model import Bytes, Model, Tensor, TensorInfo
 from ggufkit.format.reader import join_shards
 from ggufkit.format.rules import container_problems
 from ggufkit.runtime.errors import GgufkitError, listing, problems_error
@@ -129,11 +129,27 @@ class Writer:
 
 
 def write_unchanged(
-    model: Model, output: Output, check: Callable[[Model], list[str]] = lambda model: []
+    model: Model,
+    output: Output,
+    check: Callable[[Model], list[str]] = lambda model: [],
+    advance: Callable[[int], None] = lambda size: None,
 ) -> None:
-    """Write a model with every tensor as it is stored."""
+    """Write a model with every tensor as it is stored. `advance` is told of the bytes copied."""
+
+    def problems(written: Model) -> list[str]:
+        changed = [
+            name for name, tensor in model.tensors.items() if not _same_ends(tensor, written.tensors[name])
+        ]
+        return check(written) + [f"{name} does not read back as it was copied" for name in changed[:5]]
+
     with Writer(output, Layout(model.metadata, model.tensors.values())) as writer:
         for name, tensor in model.tensors.items():
             for start, stop in tensor.row_ranges(_COPY_WEIGHTS):
                 writer.put(name, start, tensor.read(start, stop))
-        writer.commit(check)
+                advance((stop - start) * tensor.row_bytes)
+        writer.commit(problems)
+
+
+def _same_ends(source: Tensor, copy: Tensor) -> bool:
+    rows = (0, source.row_count - 1) if source.weight_count else ()
+    return all(np.array_equal(source.read(row, row + 1), copy.read(row, row + 1)) for row in rows)

@@ -1,5 +1,6 @@
 """One line of a checklist."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,3 +14,7 @@ class Check:
     name: str
     status: Status
     detail: str = ""
+
+    @classmethod
+    def of(cls, name: str, problems: Sequence[str], evidence: str = "") -> "Check":
+        return cls(name, "failed", "\n".join(problems)) if problems else cls(name, "passed", evidence)

@@ -1,0 +1,1 @@
+"""Measurements against llama.cpp. Run each as `python -m benchmarks.NAME`."""

@@ -1,0 +1,118 @@
+"""Generated inputs, and the machine's matrix-product rate. The other benchmarks run these in a child."""
+
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+
+def large_header(path):
+    """A vocabulary of Llama 3's size, written by the gguf package."""
+    from gguf import GGUFWriter
+
+    writer = GGUFWriter(path, "llama")
+    writer.add_tokenizer_model("gpt2")
+    writer.add_token_list([f"Ġw{number:x}" for number in range(128_000)])
+    writer.add_token_types([1] * 128_000)
+    writer.add_token_merges([f"Ġw{number // 16:x} {number % 16:x}" for number in range(280_000)])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def first_layers(source, path, layers):
+    """A model cut to its first layers and 2,048 tokens, for comparing every preset in little time."""
+    from dataclasses import replace
+
+    from ggufkit.format.metadata import string, u32
+    from ggufkit.format.model import Model
+    from ggufkit.format.reader import read_model
+    from ggufkit.format.writer import write_unchanged
+    from ggufkit.runtime.output import Output
+
+    model = read_model(Path(source))
+    tensors = {
+        name: replace(tensor, shape=(tensor.row_length, 2048))
+        if name in ("token_embd.weight", "output.weight")
+        else tensor
+        for name, tensor in model.tensors.items()
+        if not name.startswith("blk.") or int(name.split(".")[1]) < int(layers)
+    }
+    for key in [key for key in model.metadata if key.startswith("tokenizer.")]:
+        del model.metadata[key]
+    model.metadata["tokenizer.ggml.model"] = string("none")
+    model.metadata[f"{model.architecture}.vocab_size"] = u32(2048)
+    model.metadata[f"{model.architecture}.block_count"] = u32(int(layers))
+    write_unchanged(Model(model.metadata, tensors), Output(Path(path)))
+
+
+def large_vocabulary(folder):
+    """46,336 SentencePiece pieces saved as tokenizer.json: bytes, Hangul syllables, and words built from them."""
+    from fixtures.checkpoints import DECODER
+    from fixtures.tokenizers import BYTE_PIECES, save_sentencepiece_json, write_json
+
+    chance = np.random.default_rng(0)
+    letters = [chr(code) for code in (*range(0x21, 0x7F), *range(0xAC00, 0xAC00 + 2000))]
+    pieces, merges = dict.fromkeys(["<unk>", "<s>", "</s>", *BYTE_PIECES, "▁", *letters]), []
+    words = ["▁"]
+    while len(pieces) < 46_336:
+        stem, letter = words[int(len(words) * chance.random() ** 3)], letters[chance.integers(len(letters))]
+        if stem + letter not in pieces:
+            pieces[stem + letter] = None
+            words.append(stem + letter)
+            merges.append((stem, letter))
+    size = save_sentencepiece_json(Path(folder), list(pieces), merges)
+    write_json(Path(folder) / "config.json", DECODER | {"model_type": "llama", "vocab_size": size})
+
+
+def expert_checkpoint(folder):
+    """A Mixtral of 4.5 GB in bfloat16, one shard for each tensor."""
+    import torch
+    import transformers
+    from safetensors.torch import save_file
+
+    from fixtures.tokenizers import save_byte_level_bpe
+
+    shape = {
+        "hidden_size": 2048,
+        "intermediate_size": 7168,
+        "num_hidden_layers": 6,
+        "num_attention_heads": 16,
+    }
+    config = transformers.MixtralConfig(vocab_size=save_byte_level_bpe(Path(folder)), **shape)
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        shapes = {
+            name: tensor.shape
+            for name, tensor in transformers.MixtralForCausalLM(config).state_dict().items()
+        }
+    noise = torch.randn(max(shape.numel() for shape in shapes.values()), dtype=torch.bfloat16) * 0.02
+    for number, (name, shape) in enumerate(shapes.items(), 1):
+        path = Path(folder) / f"model-{number:05}-of-{len(shapes):05}.safetensors"
+        save_file({name: noise[: shape.numel()].view(shape)}, path)
+
+
+def product_rate(threads):
+    """Prints the better of numpy's and torch's float32 rates, each the median of 15 products of 4096³."""
+    import torch
+    from threadpoolctl import threadpool_limits
+
+    torch.set_num_threads(int(threads))
+    x = torch.randn(4096, 4096)
+    y = x.clone()
+    rates = []
+    with threadpool_limits(int(threads)):
+        for left, right in ((x, y), (x.numpy(), y.numpy())):
+            times = []
+            for _ in range(15):
+                start = time.perf_counter()
+                left @ right
+                times.append(time.perf_counter() - start)
+            rates.append(2 * 4096**3 / np.median(times))
+    print(max(rates))
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

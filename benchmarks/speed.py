@@ -1,0 +1,151 @@
+"""Time and peak memory of whole processes, as ratios to the peer's. Run it on an idle machine."""
+
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+from benchmarks.workspace import GGUF, Cost, Workspace, arguments, heading, measure, python, row
+from ggufkit.format.reader import read_model
+
+SPEED_UPS = {"Q4_K_M": 10, "Q2_K": 8, "Q5_K_M": 8, "IQ4_XS": 8, "Q3_K_M": 3, "Q6_K": 3}
+
+
+def shown(cost):
+    return f"{cost.seconds:.3g} s, {cost.peak_mb:,.0f} MB"
+
+
+def generated(path, maker):
+    if not path.exists():
+        python("-m", "benchmarks.inputs", maker, path)
+    return path
+
+
+def quantize(space):
+    sample = generated_layers(space)
+    for preset, target in SPEED_UPS.items():
+        _, peer = space.peer_quantize(preset)
+        space.our_quantize(preset, sample)  # warms the kernel cache
+        _, ours = space.our_quantize(preset, imatrix=space.imatrix(), repeats=3)
+        goal = f"{target}×" + (", 600 MB" if preset == "Q4_K_M" else "")
+        row(
+            f"{preset} with an imatrix",
+            shown(ours),
+            f"`llama-quantize`: {shown(peer)}",
+            f"{peer.seconds / ours.seconds:.1f}× the speed",
+            goal,
+        )
+
+
+def generated_layers(space, layers=1):
+    path = space.folder / f"layers-{layers}.gguf"
+    if not path.exists():
+        python("-m", "benchmarks.inputs", "first_layers", space.f16, path, layers)
+    return path
+
+
+def _against_cp(space, checkpoint, label, goal, repeats):
+    weights, copy, output = (
+        sorted(checkpoint.glob("*.safetensors")),
+        space.folder / "copy",
+        space.folder / "ours.gguf",
+    )
+    copy.mkdir(exist_ok=True)
+    command = [*GGUF, "convert", checkpoint, "--outtype", "f16", "-t", space.threads, "-o", output]
+    pairs = []
+    for _ in range(repeats):  # in turns, because a disk's speed drifts
+        peer = measure(["cp", *weights, copy], weights)
+        for file in copy.iterdir():
+            file.unlink()
+        pairs.append((measure(command, weights, output), peer))
+        output.unlink()
+    ours, peer = (
+        sorted(costs, key=lambda cost: cost.seconds)[repeats // 2] for costs in zip(*pairs, strict=True)
+    )
+    row(
+        label,
+        shown(ours),
+        f"`cp`: {peer.seconds:.3g} s",
+        f"{ours.seconds / peer.seconds:.2f}× the time",
+        goal,
+    )
+
+
+def convert(space):
+    _against_cp(space, space.checkpoint, "`convert` to F16", "1.5×, 600 MB", repeats=5)
+
+
+def experts(space):
+    checkpoint = generated(space.options.work_dir / "experts", "expert_checkpoint")
+    size = sum(path.stat().st_size for path in checkpoint.iterdir()) / 1e9
+    _against_cp(space, checkpoint, f"`convert` of a generated Mixtral of {size:.1f} GB", "600 MB", repeats=1)
+
+
+def vocabulary(space):
+    folder = space.options.tokenizer or generated(space.options.work_dir / "vocabulary", "large_vocabulary")
+    output = space.folder / "ours.gguf"
+    ours = measure([*GGUF, "convert", folder, "--vocab-only", "-o", output], writes=output, repeats=3)
+    pieces = len(read_model(output).metadata["tokenizer.ggml.tokens"].data)
+    row(f"`convert --vocab-only`, {pieces:,} pieces", shown(ours), "", "", "5 s")
+
+
+def imatrix(space):
+    def machine_rate():
+        return float(python("-m", "benchmarks.inputs", "product_rate", space.threads))
+
+    output, before = space.folder / "ours.gguf", machine_rate()
+    ours = measure(
+        [*GGUF, *space.imatrix_command(space.text), "-t", space.threads, "-o", output], [space.f16], output
+    )
+    machine = (before + machine_rate()) / 2
+    counts = {
+        name.removesuffix(".counts"): t.values().item()
+        for name, t in read_model(output).tensors.items()
+        if name.endswith(".counts")
+    }
+    weights = read_model(space.f16).tensors
+    rate = sum(2 * weights[name].weight_count * tokens for name, tokens in counts.items()) / ours.seconds
+    row(
+        f"`imatrix`, {space.options.chunks} chunks",
+        f"{shown(ours)}, {rate / 1e9:.0f} GFLOPS",
+        f"products alone: {machine / 1e9:.0f} GFLOPS",
+        f"{rate / machine:.0%} of the rate",
+        "80%",
+    )
+
+
+def inspect(space):
+    file = generated(space.options.work_dir / "large-header.gguf", "large_header")
+    dump = [Path(sys.executable).with_name("gguf-dump"), file]
+    peer = Cost(**space.kept("gguf-dump", lambda: asdict(measure(dump, [file]))))
+    ours = measure([*GGUF, "inspect", file], [file], repeats=9)
+    row(
+        "`inspect`, 128,000 tokens and 280,000 merges",
+        shown(ours),
+        f"`gguf-dump`: {shown(peer)}",
+        f"{peer.seconds / ours.seconds:.1f}× the speed",
+        "20×",
+    )
+
+
+def help_screen(space):
+    peer = measure([sys.executable, "-c", "import typer, rich, numpy"], repeats=15)
+    ours = measure([*GGUF, "--help"], repeats=15)
+    row(
+        "`gguf --help`",
+        f"{ours.seconds:.3g} s",
+        f"importing typer, rich and numpy: {peer.seconds:.3g} s",
+        f"{ours.seconds / peer.seconds:.2f}× the time",
+        "1.5×",
+    )
+
+
+JOBS = {job.__name__: job for job in (quantize, convert, imatrix, inspect, help_screen, vocabulary, experts)}
+
+if __name__ == "__main__":
+    parser = arguments(__doc__)
+    parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--tokenizer", type=Path, help="a folder for --vocab-only (default: a generated one)")
+    workspace = Workspace(parser.parse_args())
+    heading("Work", "ggufkit", "Peer", "Ratio", "Target")
+    for name in workspace.options.only:
+        JOBS[name](workspace)

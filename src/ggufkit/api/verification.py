@@ -1,0 +1,130 @@
+"""Proving a GGUF file, whoever made it."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from ggufkit.api.opening import StrPath, locate_file, read_gguf_model
+from ggufkit.api.vocabulary import tokenizer_folder
+from ggufkit.convert.checkpoint import open_checkpoint
+from ggufkit.evaluate.programs import LlamaPrograms
+from ggufkit.evaluate.structure import LOADER_RULES, family_check, loader_check
+from ggufkit.evaluate.values import ERRORS, scan_tensors
+from ggufkit.format.header import is_gguf, read_header
+from ggufkit.format.model import Model
+from ggufkit.format.reader import join_shards, read_shards
+from ggufkit.imatrix.files import holds_imatrix
+from ggufkit.runtime.checks import Check
+from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.progress import EventCallback, Reporter
+from ggufkit.runtime.threads import thread_count
+from ggufkit.sources.checkpoint import read_checkpoint
+from ggufkit.sources.location import Repository, locate
+from ggufkit.vocab.faults import vocabulary_checks
+from ggufkit.vocab.options import VocabOptions
+from ggufkit.vocab.parity import PROBES, compare, read_source
+from ggufkit.vocab.tokenizer import load_tokenizer
+
+_PARITY, _LOGITS = "token parity", "logits"
+
+
+@dataclass(frozen=True)
+class Verification:
+    """`tensor_errors` gives each tensor's relative error against the source, if there was one."""
+
+    path: Path
+    checks: tuple[Check, ...]
+    purpose: str | None = None
+    tensor_errors: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def passed(self) -> bool:
+        """No check failed. Some may not have run."""
+        return all(check.status != "failed" for check in self.checks)
+
+
+def verify_file(
+    file: StrPath,
+    *,
+    source: StrPath | None = None,
+    llama_cpp: StrPath | None = None,
+    revision: str | None = None,
+    base: StrPath | None = None,
+    threads: int | None = None,
+    on_event: EventCallback | None = None,
+) -> Verification:
+    """Check a file by itself, against `source` if given, and in llama.cpp if that is in `llama_cpp` or on the PATH."""
+    reporter, threads = Reporter(on_event), thread_count(threads)
+    programs = LlamaPrograms(Path(llama_cpp).expanduser() if llama_cpp else None)
+    path = locate_file(file, reporter)
+    origin = None if source is None else locate(source, reporter, revision)
+    is_gguf(path)  # a file that cannot be read is an error, and only a damaged one is a finding
+    try:
+        headers = read_shards(read_header(path))
+        model = join_shards(headers)
+    except GgufkitError as error:
+        rest = Check("all other checks", "not run", "the file cannot be opened")
+        return Verification(path, (Check(LOADER_RULES, "failed", str(error)), rest))
+    if holds_imatrix(model):
+        raise GgufkitError(f"{path} is an importance matrix, not a model.", "`gguf inspect` describes it.")
+
+    checks = [loader_check(headers, model), family_check(model)]
+    original, obstacle = _open_original(origin, base, model)
+    scan = scan_tensors(model, original, threads, reporter)
+    finite, *errors = scan.checks
+    checks += [finite, *vocabulary_checks(model.metadata, model.embedding_rows)]
+    if origin is None:
+        checks += [Check(name, "not run", "no --source was given") for name in (_PARITY, ERRORS, _LOGITS)]
+    else:
+        checks += [_parity_check(model, origin, base), *(errors or [Check(ERRORS, "not run", obstacle)])]
+        if any(check.status == "failed" for check in checks[:3]):
+            obstacle = "the file failed a check above, and cannot be run"
+        checks.append(
+            Check(_LOGITS, "not run", obstacle) if obstacle else _output_check(model, origin, base, threads)
+        )
+    checks += programs.checks(path, model, threads)
+    return Verification(path, tuple(checks), model.purpose, scan.errors)
+
+
+def _open_original(
+    origin: Path | Repository | None, base: StrPath | None, model: Model
+) -> tuple[Model | None, str]:
+    """The source's tensors under their GGUF names, or why they cannot be had."""
+    if origin is None or not model.tensors:
+        return None, "the file has no tensors"
+    if isinstance(origin, Path):
+        return read_gguf_model(origin), ""
+    try:
+        # Notes on a conversion would mislead here, and parity has its own check.
+        return open_checkpoint(origin, Reporter(), VocabOptions(allow_mismatch=True), base=base), ""
+    except GgufkitError as error:
+        return None, error.message
+
+
+def _parity_check(model: Model, origin: Path | Repository, base: StrPath | None) -> Check:
+    try:
+        tokenizer = load_tokenizer(model.metadata)
+    except GgufkitError as error:
+        return Check(_PARITY, "not run", error.message)
+    encode = partial(tokenizer.encode, parse_special=True)
+    if isinstance(origin, Repository):
+        with tokenizer_folder(origin, base) as folder:
+            return compare(read_source(folder), encode, len(tokenizer)).check(_PARITY)
+    theirs = load_tokenizer(read_gguf_model(origin).metadata)
+    try:
+        differing = [
+            f"{text!r} is read differently"
+            for text in PROBES
+            if encode(text) != theirs.encode(text, parse_special=True)
+        ]
+    except GgufkitError as error:
+        return Check(_PARITY, "not run", error.message)
+    return Check.of(_PARITY, differing[:3], f"{len(PROBES)} probes equal {origin.name}")
+
+
+def _output_check(model: Model, origin: Path | Repository, base: StrPath | None, threads: int) -> Check:
+    if isinstance(origin, Path):
+        return Check(_LOGITS, "not run", "transformers needs a checkpoint as the source, not a GGUF file")
+    from ggufkit.evaluate.reference import output_check  # imports torch
+
+    return output_check(model, *read_checkpoint(origin, base).reference_folders(), threads)

@@ -1,0 +1,76 @@
+"""`gguf verify`."""
+
+import math
+from collections import Counter
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+from typer import Option
+
+import ggufkit
+from ggufkit.cli import options
+from ggufkit.cli.report import PURPOSE_NOTES
+from ggufkit.cli.terminal import columns, printable, show, show_json, showing_events
+
+_COLOURS = {"passed": "green", "warning": "yellow", "failed": "red", "not run": "bright_black"}
+
+
+def verify(
+    file: options.File,
+    source: Annotated[
+        str | None, Option(metavar="MODEL", help="Compare tokens, tensors and logits with this model.")
+    ] = None,
+    llama_cpp: Annotated[
+        str | None, Option(metavar="DIR", help="llama.cpp's programs. [default: from the PATH]")
+    ] = None,
+    tensors: Annotated[bool, Option("--tensors", help="With --source, list every tensor's error.")] = False,
+    revision: options.Revision = None,
+    base: options.Base = None,
+    threads: options.Threads = None,
+    quiet: options.Quiet = False,
+    as_json: options.Json = False,
+) -> None:
+    """Check that a GGUF file is sound, and matches its source. Exits with 1 if a check fails.
+
+    \b
+    Example:
+      gguf verify SmolLM2-135M-Instruct-Q4_K_M.gguf --source HuggingFaceTB/SmolLM2-135M-Instruct
+    """
+    with showing_events(quiet) as on_event:
+        result = ggufkit.verify_file(
+            file,
+            source=source,
+            llama_cpp=llama_cpp,
+            revision=revision,
+            base=base,
+            threads=threads,
+            on_event=on_event,
+        )
+    if as_json:
+        errors = {
+            name: error if math.isfinite(error) else None for name, error in result.tensor_errors.items()
+        }
+        show_json({"passed": result.passed} | asdict(result) | {"tensor_errors": errors})
+    else:
+        show(str(result.path))
+        width = max(len(check.name) for check in result.checks)
+        for check in result.checks:
+            status = typer.style(
+                check.status.ljust(7), fg=_COLOURS[check.status], bold=check.status == "failed"
+            )
+            detail = ("\n" + " " * (width + 13)).join(map(printable, check.detail.split("\n")))
+            typer.echo(f"  {status}  {check.name.ljust(width)}  {detail}".rstrip())
+        if tensors and result.tensor_errors:
+            rows = [(name, f"{error:.3%}") for name, error in result.tensor_errors.items()]
+            show("", "Relative error of each tensor", *columns(rows, right=[1]))
+        counts = Counter(check.status for check in result.checks)
+        show(
+            "",
+            ", ".join(f"{counts[status]} {status}" for status in _COLOURS if counts[status]).replace(
+                "warning", "with a warning"
+            ),
+        )
+        if result.purpose in PURPOSE_NOTES:
+            show(PURPOSE_NOTES[result.purpose])
+    raise typer.Exit(0 if result.passed else 1)

@@ -1,0 +1,1 @@
+"""Changing a GGUF file's metadata, with its tensors copied untouched."""

@@ -1,0 +1,38 @@
+"""Putting another vocabulary into a model."""
+
+from ggufkit.format.metadata import Metadata, ValueType, u32
+from ggufkit.format.model import Model
+from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.progress import Reporter
+
+_TOKENS = "tokenizer.ggml.tokens"
+_TEMPLATES = "tokenizer.chat_template"
+_SEGMENT_COUNT = "tokenizer.ggml.token_type_count"  # describes a tensor, despite its name
+
+
+def with_vocabulary(model: Model, source: Metadata, reporter: Reporter) -> Model:
+    """The model with the `tokenizer.*` keys of `source` in place of its own."""
+    tokens, rows = source.array(_TOKENS, ValueType.STRING), model.embedding_rows
+    if rows is not None and rows != len(tokens):
+        raise GgufkitError(
+            f"The new vocabulary has {len(tokens):,} tokens, and the model's embedding {rows:,} rows."
+        )
+    if (old := model.metadata.get(_TOKENS)) and old.item_type is ValueType.STRING:
+        same = sum(before == after for before, after in zip(old.data, tokens, strict=False))
+        if same < min(len(old.data), len(tokens)) / 2:
+            reporter.warn(
+                f"Only {same:,} of {len(tokens):,} tokens keep their id. "
+                "Unless the old vocabulary was another model's, the new one is, and the result will write nonsense."
+            )
+    kept = (_SEGMENT_COUNT,) if _TEMPLATES in source else (_SEGMENT_COUNT, _TEMPLATES)
+    if _TEMPLATES in model.metadata and _TEMPLATES not in source:
+        reporter.note("The new vocabulary has no chat template, so the file's own is kept.")
+    metadata = Metadata(
+        (key, value)
+        for key, value in model.metadata.items()
+        if not key.startswith("tokenizer.") or key.startswith(kept)
+    )
+    metadata |= source
+    if (size_key := f"{model.architecture}.vocab_size") in metadata:
+        metadata[size_key] = u32(len(tokens))
+    return Model(metadata, model.tensors, model.files)

@@ -1,0 +1,39 @@
+"""Checks that need only a file's header."""
+
+from collections.abc import Sequence
+
+from ggufkit.families import known_family
+from ggufkit.format.header import Header
+from ggufkit.format.model import Model
+from ggufkit.format.rules import container_problems, model_problems
+from ggufkit.runtime.checks import Check
+from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.units import plural
+
+LOADER_RULES = "loader's rules"
+_FAMILY = "family's keys and tensors"
+_EPSILONS = ("attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon")
+
+
+def loader_check(headers: Sequence[Header], model: Model) -> Check:
+    problems = [problem for header in headers for problem in container_problems(header)]
+    problems += model_problems(model.metadata, model.tensors.values())
+    evidence = f"GGUF version {headers[0].version}, {plural(len(model.metadata), 'key')}, {plural(len(model.tensors), 'tensor')}"
+    return Check.of(LOADER_RULES, problems, evidence)
+
+
+def family_check(model: Model) -> Check:
+    if not model.tensors:
+        return Check(_FAMILY, "not run", "the file has no tensors")
+    try:
+        if not (family := known_family(model)):
+            return Check(
+                _FAMILY, "not run", f"ggufkit has no table for the architecture {model.architecture}"
+            )
+        problems = family.tensor_problems(model)
+    except GgufkitError as error:
+        return Check(_FAMILY, "failed", error.message)
+    if not any(f"{model.architecture}.{key}" in model.metadata for key in _EPSILONS):
+        problems.append(f"the norms' epsilon is missing ({model.architecture}.{' or '.join(_EPSILONS)})")
+    kind = "" if model.purpose == "decoder" else f", an {model.purpose} model"
+    return Check.of(_FAMILY, problems, f"complete for {model.architecture}{kind}")

@@ -1,0 +1,133 @@
+"""Checks that read every tensor: finite values, and the error against the source."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from ggufkit.format.model import Model, Tensor, bits_per_weight, can_decode
+from ggufkit.runtime.checks import Check
+from ggufkit.runtime.errors import listing
+from ggufkit.runtime.progress import Reporter
+from ggufkit.runtime.threads import in_order
+from ggufkit.runtime.units import human_count, plural
+
+FINITE, ERRORS = "finite values", "tensors against the source"
+_JOB_WEIGHTS = 1 << 20
+_EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
+
+
+@dataclass(frozen=True)
+class Scan:
+    checks: list[Check]
+    errors: dict[str, float]  # root of the squared error over the source's squares, by tensor
+
+
+def error_limit(tensor: Tensor) -> float:
+    """Every block type rounds real weights to about 2 × 2^-bits. Unrelated weights give 1.4."""
+    return float(min(0.9, max(0.005, 8 * 2 ** -bits_per_weight([tensor]))))
+
+
+def scan_tensors(model: Model, source: Model | None, threads: int, reporter: Reporter) -> Scan:
+    """One pass over the file, and over `source` if there is one."""
+    if not model.tensors:
+        return Scan(
+            [
+                Check(name, "not run", "the file has no tensors")
+                for name in (FINITE, ERRORS)[: 2 if source else 1]
+            ],
+            {},
+        )
+    originals, problems = _pair_up(model, source) if source else ({}, [])
+    readable = [tensor for tensor in model.tensors.values() if can_decode(tensor.type)]
+
+    def jobs() -> Iterator[tuple[Tensor, int, int]]:
+        return ((tensor, *rows) for tensor in readable for rows in tensor.row_ranges(_JOB_WEIGHTS))
+
+    def measure(job: tuple[Tensor, int, int]) -> tuple[str, int, list[float]]:
+        tensor, start, stop = job
+        values = tensor.values(start, stop)
+        sums = [float(values.size - np.count_nonzero(np.isfinite(values))), 0.0, 0.0]
+        if original := originals.get(tensor.name):
+            wanted = original.values(start, stop)
+            with np.errstate(all="ignore"):
+                sums[1:] = (float(np.square(x, dtype=np.float64).sum()) for x in (values - wanted, wanted))
+        return tensor.name, values.size, sums
+
+    totals: defaultdict[str, np.ndarray] = defaultdict(lambda: np.zeros(3))
+    advance = reporter.task("Reading tensors", sum(tensor.weight_count for tensor in readable))
+    with ThreadPoolExecutor(threads) as pool:
+        for name, weights, sums in in_order(pool, measure, jobs(), ahead=2 * threads):
+            totals[name] += sums
+            advance(weights)
+
+    checks = [_finite_check(model, readable, [name for name, total in totals.items() if total[0]])]
+    errors = {name: _relative(*total[1:]) for name, total in totals.items() if name in originals}
+    if source:
+        checks.append(_error_check(model, errors, problems))
+    return Scan(checks, errors)
+
+
+def _relative(squared_error: float, squares: float) -> float:
+    if not math.isfinite(squared_error):
+        return math.inf
+    return math.sqrt(squared_error / squares) if squares else float(squared_error > 0)
+
+
+def _pair_up(model: Model, source: Model) -> tuple[dict[str, Tensor], list[str]]:
+    originals = dict(source.tensors)
+    if _HEAD in model.tensors and _EMBEDDING in originals:  # other converters may store a tied head again
+        originals.setdefault(_HEAD, originals[_EMBEDDING])
+    shared = [name for name in model.tensors if name in originals]
+    differences = {
+        "tensors of the source that the file lacks": [
+            name for name in originals if name not in model.tensors
+        ],
+        "tensors that the source lacks": [name for name in model.tensors if name not in originals],
+        "tensors of another shape": [
+            name for name in shared if not model.tensors[name].has_shape(originals[name].shape)
+        ],
+    }
+    comparable = {
+        name: originals[name] for name in shared if name not in differences["tensors of another shape"]
+    }
+    return comparable, [f"{what}: {listing(names)}" for what, names in differences.items() if names]
+
+
+def _finite_check(model: Model, readable: list[Tensor], broken: list[str]) -> Check:
+    if broken:
+        return Check(FINITE, "failed", f"NaN or infinite values in {listing(broken)}")
+    evidence = f"{human_count(sum(tensor.weight_count for tensor in readable))} weights"
+    if unread := sorted(
+        {tensor.type.name for tensor in model.tensors.values() if not can_decode(tensor.type)}
+    ):
+        return Check(
+            FINITE,
+            "not run",
+            f"the gguf package cannot decode {listing(unread)}; the other {evidence} are finite",
+        )
+    return Check(FINITE, "passed", evidence)
+
+
+def _error_check(model: Model, errors: dict[str, float], problems: list[str]) -> Check:
+    def shown(name: str) -> str:
+        return f"{name} ({model.tensors[name].type.name}) {errors[name]:.2%}"
+
+    ranked = sorted(errors, key=lambda name: -errors[name])
+    if far := [name for name in ranked if errors[name] > error_limit(model.tensors[name])]:
+        problems = [
+            *problems,
+            f"{plural(len(far), 'tensor')} further off than rounding explains: {listing(list(map(shown, far)), 3)}",
+        ]
+    if problems or not errors:
+        return Check.of(ERRORS, problems or ["no tensor could be compared"])
+    median = statistics.median(errors.values())
+    return Check(
+        ERRORS,
+        "passed",
+        f"relative error of {plural(len(errors), 'tensor')}: median {median:.2%}, worst {shown(ranked[0])}",
+    )

@@ -1,0 +1,133 @@
+"""Each encoder against ggml's, and on weights and importances that no real model should have."""
+
+import numpy as np
+import pytest
+import torch
+from gguf import quants
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fixtures import ggml
+from ggufkit import GgufkitError
+from ggufkit.format.model import TensorInfo, TensorType
+from ggufkit.quantize.encoding import encode_rows
+from ggufkit.quantize.grids import GRIDS
+
+every_type = pytest.mark.parametrize("kind", GRIDS, ids=lambda kind: kind.name)
+
+
+def encode(rows, kind, importance=None):
+    source = TensorInfo("test.weight", rows.shape[::-1], TensorType.F32)
+    return encode_rows(source, rows.view(np.uint8), kind, importance, sample_rows=len(rows))
+
+
+def round_trip(rows, kind, importance=None):
+    return quants.dequantize(encode(rows, kind, importance).data, kind)
+
+
+def error(rows, decoded, importance=None):
+    return (np.square(rows - decoded, dtype=np.float64) * (1 if importance is None else importance)).sum()
+
+
+def weights(shape=(67, 1024), tails=None, seed=0):
+    chance = np.random.default_rng(seed)
+    return (0.03 * (chance.standard_t(tails, shape) if tails else chance.normal(size=shape))).astype(
+        np.float32
+    )
+
+
+def importances(spread, columns=1024):
+    return np.exp(spread * np.random.default_rng(1).normal(size=columns)).astype(np.float32)
+
+
+@every_type
+def test_ggml_decodes_what_the_encoder_meant(llama, kind):
+    encoded = encode(weights(tails=4), kind, importances(1))
+    np.testing.assert_allclose(ggml.decode(llama, encoded.data, kind), encoded.intended, rtol=1e-6, atol=1e-8)
+
+
+@every_type
+@pytest.mark.parametrize("tails", [None, 4])
+@pytest.mark.parametrize("spread", [None, 0.3, 1, 3])
+def test_error_is_no_higher_than_ggmls(llama, kind, tails, spread):
+    rows, importance = weights(tails=tails), spread and importances(spread)
+    theirs = quants.dequantize(ggml.encode(llama, rows, kind, importance), kind)
+    assert error(rows, round_trip(rows, kind, importance), importance) <= error(rows, theirs, importance)
+
+
+@every_type
+def test_importance_lowers_the_weighted_error(kind):
+    rows, importance = weights(), importances(2)
+    weighted, plain = round_trip(rows, kind, importance), round_trip(rows, kind)
+    assert error(rows, weighted, importance) < 0.9 * error(rows, plain, importance)
+
+
+@every_type
+def test_a_row_is_encoded_the_same_whatever_its_neighbours(kind):
+    rows = weights()
+    np.testing.assert_array_equal(encode(rows[21:22], kind).data, encode(rows, kind).data[21:22])
+
+
+@every_type
+@pytest.mark.parametrize("level", [0, 1e-42, 3e38])
+def test_equal_importances_of_any_size_are_as_good_as_none(kind, level):
+    rows = weights()
+    assert error(rows, round_trip(rows, kind, np.full(1024, level, np.float32))) <= 1.001 * error(
+        rows, round_trip(rows, kind)
+    )
+
+
+@every_type
+def test_one_overwhelming_column_does_not_ruin_the_rest(kind):
+    rows, importance = weights(), np.where(np.arange(1024) % 32 == 5, 1e30, 0).astype(np.float32)
+    weighted, plain = round_trip(rows, kind, importance), round_trip(rows, kind)
+    assert error(rows, weighted, importance) <= error(rows, plain, importance)
+    assert error(rows, weighted) < 4 * error(rows, plain)
+
+
+@every_type
+@settings(max_examples=40)
+@given(
+    seed=st.integers(0, 1000),
+    size=st.sampled_from([0, 1e-42, 1e-20, 1e-7, 1e-4, 1, 2e3]),
+    shift=st.sampled_from([0, 1, -1, 1e-3]),
+    outlier=st.sampled_from([None, 0, 6e4, -6e4]),
+    spread=st.sampled_from([None, 20]),
+)
+def test_any_finite_input_gives_finite_values_with_bounded_error(kind, seed, size, shift, outlier, spread):
+    rows = weights((3, 512), seed=seed) * np.float32(size) + np.float32(shift)
+    if outlier is not None:
+        rows[:, seed % 512] = outlier
+    encoded = encode(rows, kind, spread and importances(spread, 512))
+    decoded = quants.dequantize(encoded.data, kind)
+    np.testing.assert_allclose(decoded, encoded.intended, rtol=0, atol=1e-6 * np.abs(decoded).max())
+    assert np.abs(decoded - rows).max() <= 1.5 * np.abs(rows).max() + 1e-6
+
+
+@every_type
+@pytest.mark.parametrize("value", [0, 0.37, -2.5])
+def test_constants_are_kept(kind, value):
+    rows = np.full((2, 256), value, np.float32)
+    np.testing.assert_allclose(round_trip(rows, kind), rows, rtol=0.01)
+
+
+@pytest.mark.parametrize("target", [torch.float16, torch.float32])
+def test_every_bfloat16_is_cast_as_torch_casts_it(target):
+    values = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16)
+    values = values[values.float().abs() <= 65504][None]
+    source = TensorInfo("test.weight", (values.numel(), 1), TensorType.BF16)
+    kind = TensorType.F16 if target is torch.float16 else TensorType.F32
+    assert (
+        encode_rows(source, values.view(torch.uint8).numpy(), kind).data.tobytes()
+        == values.to(target).numpy().tobytes()
+    )
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"), [(np.nan, "NaN"), (-np.inf, "infinite"), (-1e12, "reaches only")]
+)
+def test_values_that_cannot_be_stored_are_refused(value, cause):
+    rows = weights()
+    rows[40, 7] = value
+    with pytest.raises(GgufkitError, match=f"test.weight .*{cause}"):
+        encode(rows, TensorType.Q4_K)
