@@ -7,13 +7,12 @@ from ggufkit.families.parts.family import Family
 from ggufkit.format.model import Tensor
 from ggufkit.runtime.errors import GgufkitError
 
-# A multimodal model nests its text model, in transformers 4's way or in 5's.
-_TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)?")
+# A multimodal model nests its text model, in transformers 4's way or in 5's, which can repeat the prefix.
+_TEXT_MODEL = re.compile(r"^(model\.)?(language_model\.)+(model\.)?")
 _BUFFERS = (r"rotary_emb\w*\.(original_)?inv_freq$",)
+_VISION = "vision_tower|vision_model|visual|embed_vision|vision_embedder|multi_modal_projector|image_newline"
 _LEFT_OUT = {
-    r"^(model\.)?(vision_tower|vision_model|visual|embed_vision|vision_embedder|multi_modal_projector|image_newline)\b": (
-        "the vision tower"
-    ),
+    rf"^(model\.)?({_VISION})\b": "the vision tower",
     r"^(model\.)?(audio_tower|embed_audio)\.": "the audio tower",
     r"^(model\.)?mtp(_layers)?\.": "the multi-token prediction layers",
 }
@@ -59,7 +58,7 @@ class StoredTensors:
             known = (
                 what
                 for pattern, what in {**self._left_out, **more_left_out}.items()
-                if re.search(pattern, tensor.name)
+                if re.search(pattern, tensor.name) or re.search(pattern, key)
             )
             groups.setdefault(next(known, None), []).append(tensor)
         return groups

@@ -39,7 +39,8 @@ def map_tensors(
     family: Family, config: Config, settings: Settings, stored: StoredTensors, reporter: Reporter
 ) -> dict[str, Tensor]:
     tied = config.flag("tie_word_embeddings", False)
-    tensors, missing, faults = {}, [], []
+    tensors: dict[str, Tensor] = {}
+    missing, faults = [], []
     for name, weight, layer in family.table(settings):
         if weight.source is None:
             continue
@@ -48,6 +49,8 @@ def map_tensors(
         except MissingTensorError as absent:
             if name == _HEAD and not tied:
                 faults.append(f"the output head {absent} is missing, and tie_word_embeddings is not true")
+            elif name == _HEAD and not weight.optional and _EMBEDDING in tensors:
+                tensors[name] = replace(tensors[_EMBEDDING], name=name)  # llama.cpp cannot tie this family's
             elif not weight.optional:
                 missing.append(str(absent))
             continue
@@ -82,7 +85,7 @@ def map_tensors(
         reporter.note(
             "The config promises multi-token prediction layers that the weights lack. They are left out."
         )
-    if tied and _HEAD in tensors:
+    if tied and _HEAD in tensors and family.weights[_HEAD].optional:
         if _same_values(tensors[_HEAD], tensors[_EMBEDDING]):
             del tensors[_HEAD]
         else:

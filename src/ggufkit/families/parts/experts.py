@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ggufkit.families.parts.decoder import swiglu
 from ggufkit.families.parts.family import Assembly, Stored, Weight
-from ggufkit.families.parts.transforms import row_slice, stacked
+from ggufkit.families.parts.transforms import joined, row_slice, stacked
 from ggufkit.format import model
 from ggufkit.format.metadata import Value, u32
 from ggufkit.forward.settings import Settings
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def _experts(
     blocks: tuple[str, ...], names: tuple[str, ...], fused: str, half: int | None = None
 ) -> Assembly:
-    """One tensor for each expert, or transformers 5's single one, which holds gate and up as its two halves."""
+    """One tensor for each expert, or transformers 5's single one, with gate and up as its two halves."""
 
     def assemble(stored: Stored, settings: Settings) -> model.Tensor:
         for block in blocks:
@@ -55,6 +55,43 @@ def expert_weights(*blocks: str) -> dict[str, Weight]:
     }
 
 
+class FusableSettings(Settings):
+    """For the families whose files may hold each expert's gate and up as one matrix."""
+
+    fused_by_default = False  # which is what llama.cpp's converter writes
+
+    def holds(self, name: str) -> bool:
+        """Whether the file has this layer's tensor. While a checkpoint is being mapped, it has none."""
+        return f"blk.{self.layer}.{name}.weight" in self.model.tensors
+
+    @property
+    def is_fused(self) -> bool:
+        return self.holds("ffn_gate_up_exps") or (self.fused_by_default and not self.holds("ffn_gate_exps"))
+
+    @property
+    def gate_up_width(self) -> int:
+        return 2 * self.expert_width
+
+
+def fusable_expert_weights(block: str) -> dict[str, Weight]:
+    """As `expert_weights`, for a family with `FusableSettings`."""
+    table = expert_weights(block)
+
+    def assemble(stored: Stored, settings: Settings) -> model.Tensor:
+        if f"{block}.gate_up_proj" in stored:
+            return stored.take(f"{block}.gate_up_proj")
+        names = (
+            f"{block}.{e}.{half}_proj.weight" for e in range(settings.experts) for half in ("gate", "up")
+        )
+        parts = [stored.take(name) for name in names]
+        return joined(parts, (parts[0].row_length, 2 * parts[0].row_count, settings.experts))
+
+    for name in ("blk.{n}.ffn_gate_exps.weight", "blk.{n}.ffn_up_exps.weight"):
+        table[name] = replace(table[name], when=lambda settings: not settings.is_fused)
+    fused = Weight(assemble, "width gate_up_width experts", when=lambda settings: settings.is_fused)
+    return {"blk.{n}.ffn_gate_up_exps.weight": fused} | table
+
+
 def router_weight(*names: str) -> dict[str, Weight]:
     def assemble(stored: Stored, settings: Settings) -> model.Tensor:
         return stored.take(next((name for name in names if name in stored), names[0]))
@@ -62,9 +99,9 @@ def router_weight(*names: str) -> dict[str, Weight]:
     return {"blk.{n}.ffn_gate_inp.weight": Weight(assemble, "width experts", float32=True)}
 
 
-def describe_experts(config: Config) -> dict[str, Value]:
+def describe_experts(config: Config, used_field: str = "num_experts_per_tok") -> dict[str, Value]:
     count = config.count("num_experts" if "num_experts" in config else "num_local_experts")
-    if (used := config.count("num_experts_per_tok")) > count:
+    if (used := config.count(used_field)) > count:
         raise config.unsupported(f"{used} of {count} experts for each token")
     settings = {"expert_count": u32(count), "expert_used_count": u32(used)}
     if "moe_intermediate_size" in config:
@@ -78,8 +115,20 @@ def route(m: Ops, x: Tensor) -> tuple[Tensor, Tensor]:
     return chosen, scores.softmax(-1)
 
 
+def gate_and_up(expert: Ops, x: Tensor) -> tuple[Tensor, Tensor]:
+    if expert.has("ffn_gate_up_exps"):
+        gate, up = expert.linear("ffn_gate_up_exps", x).chunk(2, dim=-1)
+        return gate, up
+    return expert.linear("ffn_gate_exps", x), expert.linear("ffn_up_exps", x)
+
+
+def _swiglu_expert(expert: Ops, x: Tensor) -> Tensor:
+    gate, up = gate_and_up(expert, x)
+    return expert.linear("ffn_down_exps", expert.silu(gate) * up)
+
+
 def swiglu_experts(m: Ops, x: Tensor) -> Tensor:
-    return m.mix_experts(x, *route(m, x), lambda expert, tokens: swiglu(expert, tokens, "_exps"))
+    return m.mix_experts(x, *route(m, x), _swiglu_expert)
 
 
 def expert_feed_forward(m: Ops, x: Tensor) -> Tensor:

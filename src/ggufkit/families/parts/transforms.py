@@ -1,13 +1,19 @@
-"""Lazy rearrangements of a checkpoint's tensors into what llama.cpp expects. None reads before it is asked to."""
+"""Lazy rearrangements of a checkpoint's tensors into what llama.cpp expects. None reads until it is asked."""
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
-from ggufkit.format.model import Bytes, Floats, Tensor, TensorType
+from ggufkit.format.model import Bytes, Floats, RowReader, Tensor, TensorType
 from ggufkit.forward.settings import Settings
 from ggufkit.runtime.errors import GgufkitError
+
+_BAND_BYTES = 32 << 20
+_PIECE_WEIGHTS = 1 << 18  # small enough to be turned within the processor's cache
+_band_lock = threading.Lock()
 
 
 def pair_halves(tensor: Tensor, settings: Settings) -> Tensor:
@@ -74,14 +80,72 @@ def row_slice(tensor: Tensor, first: int, count: int) -> Tensor:
     )
 
 
-def transposed(tensor: Tensor, settings: Settings | None = None) -> Tensor:
-    """A matrix that is stored as [input, output]. Each read passes over all of it, a piece at a time."""
+def alternate_rows(tensor: Tensor, first: int) -> Tensor:
+    """Every second row of each matrix, from row `first`, which is 0 or 1."""
+    if len(tensor.shape) < 2 or tensor.shape[1] % 2:
+        return tensor  # for the check of shapes to report
+    return replace(
+        tensor,
+        shape=(tensor.row_length, tensor.shape[1] // 2, *tensor.shape[2:]),
+        read=lambda start, stop: np.ascontiguousarray(tensor.read(2 * start, 2 * stop)[first::2]),
+    )
+
+
+def reordered_rows(tensor: Tensor, order: np.ndarray) -> Tensor:
+    """Row i is the stored row `order[i]`. Rows that stay neighbours are read together."""
 
     def read(start: int, stop: int) -> Bytes:
-        item = np.dtype(f"u{tensor.row_bytes // tensor.row_length}")
-        rows = np.empty((stop - start, tensor.row_count), item)
-        for first, last in tensor.row_ranges(1 << 20):
-            rows[:, first:last] = np.ascontiguousarray(tensor.read(first, last)).view(item)[:, start:stop].T
-        return rows.view(np.uint8)
+        wanted = order[start:stop]
+        runs = np.split(wanted, np.flatnonzero(np.diff(wanted) != 1) + 1)
+        return np.concatenate([tensor.read(int(run[0]), int(run[-1]) + 1) for run in runs])
 
-    return replace(tensor, shape=tensor.shape[::-1], read=read)
+    return replace(tensor, read=read)
+
+
+def reordered_columns(tensor: Tensor, order: np.ndarray) -> Tensor:
+    """Column i is the stored column `order[i]`. Columns that `order` lacks are dropped."""
+
+    def read(start: int, stop: int) -> Bytes:
+        return _items(tensor, start, stop).take(order, axis=1).view(np.uint8)
+
+    return replace(tensor, read=read, shape=(len(order), *tensor.shape[1:]))
+
+
+def _items(tensor: Tensor, start: int, stop: int) -> np.ndarray:
+    """Rows of floats as whole numbers of the same size, since numpy has no bfloat16."""
+    return np.ascontiguousarray(tensor.read(start, stop)).view(f"u{tensor.row_bytes // tensor.row_length}")
+
+
+def transposed(tensor: Tensor, settings: Settings | None = None) -> Tensor:
+    """A matrix, or each of a stack, that is stored as [input, output].
+
+    A few rows of the result cost a pass over the whole matrix, so a band of them is turned at once.
+    """
+    if len(tensor.shape) < 2 or not tensor.weight_count:
+        return tensor  # for the check of shapes to report
+    outputs, inputs, *stack = tensor.shape
+    band_rows = max(1, _BAND_BYTES * outputs // (inputs * tensor.row_bytes))
+
+    def read(start: int, stop: int) -> Bytes:
+        pieces = []
+        while start < stop:
+            matrix, row = divmod(start, outputs)
+            first = row - row % band_rows
+            with _band_lock:
+                band = _band(tensor, tensor.read, matrix, first, min(first + band_rows, outputs))
+            pieces.append(band[row - first :][: stop - start])
+            start += len(pieces[-1])
+        return np.concatenate(pieces)
+
+    return replace(tensor, shape=(inputs, outputs, *stack), read=read)
+
+
+@lru_cache(maxsize=2)
+def _band(tensor: Tensor, read: RowReader, matrix: int, first: int, last: int) -> Bytes:
+    """`read` is part of the cache's key, because tensors of different models can compare equal."""
+    inputs, step = tensor.shape[1], max(1, _PIECE_WEIGHTS // tensor.row_length)
+    band = np.empty((last - first, inputs), f"u{tensor.row_bytes // tensor.row_length}")
+    for start in range(0, inputs, step):
+        stop = min(start + step, inputs)
+        band[:, start:stop] = _items(tensor, matrix * inputs + start, matrix * inputs + stop)[:, first:last].T
+    return band.view(np.uint8)

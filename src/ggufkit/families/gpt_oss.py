@@ -1,0 +1,179 @@
+"""gpt-oss, with its experts in MXFP4 as published, or as floats."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ggufkit.families.parts import decoder, experts
+from ggufkit.families.parts.family import Assembly, Description, Family, Stored, Transform, Weight
+from ggufkit.families.parts.mxfp4 import repacked_mxfp4
+from ggufkit.families.parts.rope_config import RopeSupport, describe_rope, rope_fields
+from ggufkit.families.parts.transforms import alternate_rows, reordered_columns, transposed
+from ggufkit.families.parts.windows import describe_period, sliding_layers
+from ggufkit.format import model
+from ggufkit.format.metadata import u32
+from ggufkit.forward.rope import frequencies
+from ggufkit.forward.settings import YARN_FAST_TURNS, YARN_SLOW_TURNS, Rope, Settings
+from ggufkit.runtime.progress import Reporter
+from ggufkit.sources.config import Config
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ggufkit.forward.ops import Ops
+
+# llama.cpp has these in its code.
+_PERIOD = 2
+_SHARPNESS, _LIMIT = 1.702, 7.0
+
+_USUAL_ROPE = {
+    "rope_type": "yarn",
+    "factor": 32.0,
+    "truncate": False,
+    "original_max_position_embeddings": 4096,
+}
+_GATE, _UP = 0, 1  # gate_up_proj has a gate's output, then an up's, and so on in turn
+_ATTENTION, _MLP = "model.layers.{n}.self_attn", "model.layers.{n}.mlp"
+
+
+class GptOssSettings(Settings):
+    @property
+    def window(self) -> int:
+        return self.count("attention.sliding_window") if self.slides(_PERIOD) else 0
+
+    @property
+    def rope(self) -> Rope:
+        rope = super().rope
+        return replace(rope, base=self.real("rope.freq_base_swa", rope.base)) if self.window else rope
+
+
+def _matrices(projection: str) -> Assembly:
+    """In MXFP4 they have a row for each output, and as floats a row for each input."""
+    name = f"{_MLP}.experts.{projection}"
+
+    def assemble(stored: Stored, settings: Settings) -> model.Tensor:
+        if f"{name}_blocks" in stored or f"{name}_scales" in stored:
+            return repacked_mxfp4(stored.take(f"{name}_blocks"), stored.take(f"{name}_scales"))
+        return transposed(stored.take(name))
+
+    return assemble
+
+
+def _rows_of(half: int) -> Transform:
+    return lambda tensor, settings: alternate_rows(tensor, half)
+
+
+def _columns_of(half: int) -> Transform:
+    return lambda tensor, settings: reordered_columns(tensor, np.arange(half, tensor.row_length, 2))
+
+
+_GATE_UP, _GATE_UP_BIAS = _matrices("gate_up_proj"), f"{_MLP}.experts.gate_up_proj_bias"
+WEIGHTS = {
+    **decoder.ENDS,
+    "output.weight": Weight("lm_head.weight", "width vocabulary"),
+    "blk.{n}.attn_norm.weight": Weight("model.layers.{n}.input_layernorm.weight", "width"),
+    "blk.{n}.post_attention_norm.weight": Weight("model.layers.{n}.post_attention_layernorm.weight", "width"),
+    **decoder.ATTENTION,
+    "blk.{n}.attn_q.bias": Weight(f"{_ATTENTION}.q_proj.bias", "q_width"),
+    "blk.{n}.attn_k.bias": Weight(f"{_ATTENTION}.k_proj.bias", "kv_width"),
+    "blk.{n}.attn_v.bias": Weight(f"{_ATTENTION}.v_proj.bias", "kv_width"),
+    "blk.{n}.attn_output.bias": Weight(f"{_ATTENTION}.o_proj.bias", "width"),
+    "blk.{n}.attn_sinks.weight": Weight(f"{_ATTENTION}.sinks", "heads"),
+    **experts.router_weight(f"{_MLP}.router.weight"),
+    "blk.{n}.ffn_gate_inp.bias": Weight(f"{_MLP}.router.bias", "experts"),
+    "blk.{n}.ffn_gate_exps.weight": Weight(_GATE_UP, "width expert_width experts", _rows_of(_GATE)),
+    "blk.{n}.ffn_gate_exps.bias": Weight(_GATE_UP_BIAS, "expert_width experts", _columns_of(_GATE)),
+    "blk.{n}.ffn_up_exps.weight": Weight(_GATE_UP, "width expert_width experts", _rows_of(_UP)),
+    "blk.{n}.ffn_up_exps.bias": Weight(_GATE_UP_BIAS, "expert_width experts", _columns_of(_UP)),
+    "blk.{n}.ffn_down_exps.weight": Weight(_matrices("down_proj"), "expert_width width experts"),
+    "blk.{n}.ffn_down_exps.bias": Weight(f"{_MLP}.experts.down_proj_bias", "width experts"),
+}
+
+
+def _warn_of_rounded_ramp(rope: Config, length: int, reporter: Reporter) -> None:
+    if rope.text("rope_type") != "yarn" or rope.flag("truncate", True):
+        return
+    base, context = rope.real("rope_theta"), rope.count("original_max_position_embeddings")
+    first, last = (
+        min(max(length / 2 * math.log(context / (turns * math.tau), base), 0), length - 1)
+        for turns in (YARN_FAST_TURNS, YARN_SLOW_TURNS)
+    )
+    rounded, pairs = (math.floor(first), math.ceil(last)), np.arange(length // 2)
+    wanted, applied = (
+        np.interp(pairs, ends, (1, 1 / rope.real("factor", 1))) for ends in ((first, last), rounded)
+    )
+    drift = np.abs(applied - wanted) * frequencies(base, length)
+    reporter.warn(
+        f"The config asks for YaRN with truncate: false, a ramp from pair {first:.2f} to {last:.2f}. "
+        f"llama.cpp rounds that to {rounded[0]} and {rounded[1]} for every file of this family, so "
+        f"{np.count_nonzero(drift)} of a head's {len(pairs)} pairs turn at another rate: "
+        f"by up to {1000 * drift.max():.2g} radians over 1,000 tokens."
+    )
+
+
+def describe(config: Config, reporter: Reporter) -> Description:
+    for field, fixed in (("swiglu_alpha", _SHARPNESS), ("swiglu_limit", _LIMIT)):
+        if config.real(field, fixed) != fixed:
+            raise config.unsupported(f"a {field} other than {fixed:g}")
+    if not config.flag("attention_bias", True):
+        raise config.unsupported("attention without biases")
+    if "rope_parameters" not in config and "rope_scaling" not in config:
+        config = replace(config, fields={**config.fields, "rope_parameters": _USUAL_ROPE})
+    head_length = decoder.head_length_of(config)
+    settings = {
+        **describe_rope(config, head_length, RopeSupport(rounds_ramp=True)).settings,
+        **describe_period(config, sliding_layers(config, _PERIOD), _PERIOD),
+        **experts.describe_experts(config),
+        "expert_feed_forward_length": u32(config.count("intermediate_size")),
+        "attention.sliding_window": u32(
+            config.count("sliding_window", config.count("max_position_embeddings"))
+        ),
+    }
+    _warn_of_rounded_ramp(rope_fields(config), head_length, reporter)
+    return decoder.describe_shape(config).plus(settings)
+
+
+def attention(m: Ops, x: Tensor) -> Tensor:
+    q, k, v = m.qkv(m.rms_norm("attn_norm", x))
+    q, k = m.rope(q, k, "halves")
+    return x + m.linear("attn_output", m.attend(q, k, v, sinks=m.tensor("attn_sinks")))
+
+
+def _clamped_expert(expert: Ops, x: Tensor) -> Tensor:
+    gate, up = experts.gate_and_up(expert, x)
+    gate, up = gate.clamp(max=_LIMIT), up.clamp(-_LIMIT, _LIMIT)
+    return expert.linear("ffn_down_exps", gate * (_SHARPNESS * gate).sigmoid() * (up + 1))
+
+
+def feed_forward(m: Ops, x: Tensor) -> Tensor:
+    normed = m.rms_norm("post_attention_norm", x)
+    return x + m.mix_experts(normed, *experts.route(m, normed), _clamped_expert)
+
+
+GPT_OSS = Family(
+    architecture="gpt-oss",
+    model_type="gpt_oss",
+    classes=("GptOssForCausalLM", "GptOssModel"),
+    weights=WEIGHTS,
+    describe=describe,
+    graph=decoder.decoder_graph(attention, feed_forward),
+    settings=GptOssSettings,
+    config_defaults={
+        "hidden_size": 2880,
+        "intermediate_size": 2880,
+        "num_hidden_layers": 36,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "max_position_embeddings": 131072,
+        "sliding_window": 128,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 150000.0,
+        "num_local_experts": 128,
+        "num_experts_per_tok": 4,
+    },
+)

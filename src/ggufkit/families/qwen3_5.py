@@ -1,0 +1,221 @@
+"""Qwen3.5 and 3.6, dense and with experts. Most layers use linear attention, and every few a full one."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ggufkit.families.parts import decoder, experts
+from ggufkit.families.parts.conditions import only
+from ggufkit.families.parts.family import Description, Family, Weight
+from ggufkit.families.parts.linear_attention import (
+    LINEAR_ATTENTION,
+    LinearSettings,
+    describe_linear_attention,
+    linear_attention,
+)
+from ggufkit.families.parts.rope_config import RopeSupport, rope_fields
+from ggufkit.families.parts.transforms import plus_one
+from ggufkit.format.metadata import Value, ValueType, numbers, u32
+from ggufkit.forward.graph import Graph, Step
+from ggufkit.runtime.progress import Reporter
+from ggufkit.sources.config import Config
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ggufkit.forward.ops import Ops
+
+_INTERVAL = 4
+
+
+class HybridSettings(LinearSettings, experts.FusableSettings):
+    @property
+    def is_prediction(self) -> bool:
+        """llama.cpp's converter appends the multi-token prediction layers, which only drafting runs."""
+        return self.layer >= self.layers - self.count("nextn_predict_layers", 0)
+
+    @property
+    def is_linear(self) -> bool:
+        interval = self.count("full_attention_interval", 0) or _INTERVAL
+        return not self.is_prediction and (self.layer + 1) % interval != 0
+
+    @property
+    def gated_q_width(self) -> int:
+        return 2 * self.q_width
+
+    @property
+    def double_width(self) -> int:
+        return 2 * self.width
+
+    @property
+    def shared_width(self) -> int:
+        return self.count("expert_shared_feed_forward_length", 0) or self.feed_forward
+
+
+def _norm(module: str, shape: str = "width") -> Weight:
+    return Weight(f"model.{module}.weight", shape, plus_one)
+
+
+FULL_ATTENTION = decoder.ATTENTION | {
+    "blk.{n}.attn_q.weight": Weight("model.layers.{n}.self_attn.q_proj.weight", "width gated_q_width"),
+    "blk.{n}.attn_q_norm.weight": _norm("layers.{n}.self_attn.q_norm", "head_length"),
+    "blk.{n}.attn_k_norm.weight": _norm("layers.{n}.self_attn.k_norm", "head_length"),
+}
+PREDICTION = {
+    "blk.{n}.nextn.eh_proj.weight": Weight(None, "double_width width"),
+    "blk.{n}.nextn.enorm.weight": Weight(None, "width"),
+    "blk.{n}.nextn.hnorm.weight": Weight(None, "width"),
+    "blk.{n}.nextn.embed_tokens.weight": Weight(None, "width vocabulary", optional=True),
+    "blk.{n}.nextn.shared_head_head.weight": Weight(None, "width vocabulary", optional=True),
+    "blk.{n}.nextn.shared_head_norm.weight": Weight(None, "width", optional=True),
+}
+BODY = {
+    **decoder.ENDS,
+    "output_norm.weight": _norm("norm"),
+    "blk.{n}.attn_norm.weight": _norm("layers.{n}.input_layernorm"),
+    "blk.{n}.post_attention_norm.weight": _norm("layers.{n}.post_attention_layernorm"),
+    **only(lambda settings: settings.is_linear, LINEAR_ATTENTION),
+    **only(lambda settings: not settings.is_linear, FULL_ATTENTION),
+    **only(lambda settings: settings.is_prediction, PREDICTION),
+}
+_SHARED = "model.layers.{n}.mlp.shared_expert"
+EXPERTS = {
+    **experts.router_weight("model.layers.{n}.mlp.gate.weight"),
+    **experts.fusable_expert_weights("model.layers.{n}.mlp.experts"),
+    "blk.{n}.ffn_gate_inp_shexp.weight": Weight(f"{_SHARED}_gate.weight", "width 1"),
+    "blk.{n}.ffn_gate_shexp.weight": Weight(f"{_SHARED}.gate_proj.weight", "width shared_width"),
+    "blk.{n}.ffn_up_shexp.weight": Weight(f"{_SHARED}.up_proj.weight", "width shared_width"),
+    "blk.{n}.ffn_down_shexp.weight": Weight(f"{_SHARED}.down_proj.weight", "shared_width width"),
+}
+
+
+def _full_attention_interval(config: Config) -> int:
+    stated, layers = config.count("full_attention_interval", _INTERVAL), config.count("num_hidden_layers")
+    if not (kinds := config.texts("layer_types")):
+        return stated
+    for interval in (stated, *range(1, layers + 2)):
+        if kinds == ["linear_attention" if (n + 1) % interval else "full_attention" for n in range(layers)]:
+            return interval
+    raise config.unsupported("layer_types in which full attention does not come at a fixed interval")
+
+
+def _position_sections(config: Config, pairs: int, reporter: Reporter) -> Value:
+    """How many of a head's pairs follow time, height and width, in turn. In text the three are equal.
+
+    llama.cpp leaves a pair unrotated if its turn falls to a section that is used up.
+    """
+    sections = [len(range(axis, pairs, 3)) for axis in range(3)]
+    if rope_fields(config).fields.get("mrope_section") not in (None, sections):
+        reporter.note(
+            f"mrope_section is written as {sections}, with which llama.cpp rotates every pair. "
+            "It affects only images."
+        )
+    return numbers(ValueType.INT32, [*sections, 0])
+
+
+def describe_dense(config: Config, reporter: Reporter) -> Description:
+    if config.flag("attention_bias", False):
+        raise config.unsupported("biases in attention")
+    description = decoder.describe_decoder(config, reporter, RopeSupport(partial=True))
+    pairs = description.settings["rope.dimension_count"].data // 2
+    return description.plus(
+        {
+            **describe_linear_attention(config),
+            "full_attention_interval": u32(_full_attention_interval(config)),
+            "rope.dimension_sections": _position_sections(config, pairs, reporter),
+        }
+    )
+
+
+def describe_mixture(config: Config, reporter: Reporter) -> Description:
+    shared = config.count("shared_expert_intermediate_size")
+    dense = describe_dense(replace(config, fields={**config.fields, "intermediate_size": shared}), reporter)
+    return dense.plus({**experts.describe_experts(config), "expert_shared_feed_forward_length": u32(shared)})
+
+
+def gated_attention(m: Ops, x: Tensor) -> Tensor:
+    """Each query head is followed by a gate for that head's output."""
+    normed = m.rms_norm("attn_norm", x)
+    q, k, v = (m.heads(m.linear(name, normed)) for name in ("attn_q", "attn_k", "attn_v"))
+    q, gate = q[:, 0::2], q[:, 1::2]
+    q, k = m.rope(m.rms_norm("attn_q_norm", q), m.rms_norm("attn_k_norm", k), "halves")
+    return x + m.linear("attn_output", m.attend(q, k, v) * gate.sigmoid().flatten(1))
+
+
+def _layer(m: Ops) -> HybridSettings:
+    return HybridSettings(m.settings.model, m.settings.layer)
+
+
+def attention(m: Ops, x: Tensor) -> Tensor:
+    return linear_attention(m, x) if _layer(m).is_linear else gated_attention(m, x)
+
+
+def dense_feed_forward(m: Ops, x: Tensor) -> Tensor:
+    return x + decoder.swiglu(m, m.rms_norm("post_attention_norm", x))
+
+
+def mixture_feed_forward(m: Ops, x: Tensor) -> Tensor:
+    normed = m.rms_norm("post_attention_norm", x)
+    share = m.linear("ffn_gate_inp_shexp", normed).reshape(-1, 1).sigmoid()
+    return x + experts.swiglu_experts(m, normed) + share * decoder.swiglu(m, normed, "_shexp")
+
+
+def _graph(feed_forward: Step) -> Graph:
+    def outside_prediction(step: Step) -> Step:
+        def run(m: Ops, x: Tensor) -> Tensor:
+            if not _layer(m).is_prediction:
+                return step(m, x)
+            m.weights.unread -= {name for name in m.settings.model.tensors if name.startswith(m.prefix)}
+            return x
+
+        return run
+
+    return decoder.decoder_graph(outside_prediction(attention), outside_prediction(feed_forward))
+
+
+QWEN3_5 = Family(
+    architecture="qwen35",
+    model_type="qwen3_5_text",
+    other_model_types=("qwen3_5",),
+    classes=("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration", "Qwen3_5TextModel", "Qwen3_5Model"),
+    weights=BODY | decoder.FEED_FORWARD,
+    describe=describe_dense,
+    graph=_graph(dense_feed_forward),
+    settings=HybridSettings,
+    config_defaults={
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "max_position_embeddings": 32768,
+        "partial_rotary_factor": 0.25,
+        "linear_conv_kernel_dim": 4,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+    },
+)
+QWEN3_5_MOE = replace(
+    QWEN3_5,
+    architecture="qwen35moe",
+    model_type="qwen3_5_moe_text",
+    other_model_types=("qwen3_5_moe",),
+    classes=tuple(name.replace("Qwen3_5", "Qwen3_5Moe") for name in QWEN3_5.classes),
+    weights=BODY | EXPERTS,
+    describe=describe_mixture,
+    graph=_graph(mixture_feed_forward),
+    config_defaults={
+        **QWEN3_5.config_defaults,
+        "hidden_size": 2048,
+        "num_hidden_layers": 40,
+        "num_key_value_heads": 2,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+        "num_local_experts": 256,
+        "num_experts_per_tok": 8,
+    },
+)
