@@ -15,10 +15,12 @@ from ggufkit.sources.checkpoint import Checkpoint
 from ggufkit.sources.config import Config
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---[ \t]*$", re.S | re.M)
+_NULLS = ("", "~", "null", "Null", "NULL")
 _HUB = "https://huggingface.co"
 _CARD, _GENERATION = "README.md", "generation_config.json"
 _CARD_TEXTS = {"license": "license", "license_name": "license.name", "license_link": "license.link"}
 _SAMPLING = {
+    "top_k": "top_k",
     "top_p": "top_p",
     "min_p": "min_p",
     "temperature": "temp",
@@ -37,9 +39,22 @@ def general_metadata(checkpoint: Checkpoint, name: str, weight_count: int, repor
     keys |= {key: string(text) for key, text in parts.items() if text}
     if checkpoint.hub_id:
         keys["source.repo_url"] = string(f"{_HUB}/{checkpoint.hub_id}")
-    keys |= _card_keys(_read_card(checkpoint.folder_with(_CARD) / _CARD, reporter))
-    keys |= _sampling_keys(checkpoint.folder_with(_GENERATION) / _GENERATION)
+    keys |= _card_keys(_card(checkpoint, reporter))
+    keys |= _sampling_keys(checkpoint.folder_with(_GENERATION) / _GENERATION, reporter)
     return Metadata((f"general.{key}", value) for key, value in keys.items())
+
+
+def _card(checkpoint: Checkpoint, reporter: Reporter) -> dict[str, Any]:
+    """A merged model holds its base's weights, so the base's licence stands unless the adapter has one."""
+    checkpoint.fetch([_CARD])
+    card = _read_card(checkpoint.repository.folder / _CARD, reporter)
+    if not checkpoint.adapter:
+        return card
+    base = _read_card(checkpoint.base.folder / _CARD, reporter)
+    inherited = ["language"] + ([] if card.get("license") else list(_CARD_TEXTS))
+    card = {field: base[field] for field in inherited if field in base} | card
+    # PEFT writes the base as the trainer named it, which may be a path on that machine.
+    return card | {"base_model": checkpoint.base.hub_id or checkpoint.base.name}
 
 
 def _read_card(path: Path, reporter: Reporter) -> dict[str, Any]:
@@ -51,24 +66,25 @@ def _read_card(path: Path, reporter: Reporter) -> dict[str, Any]:
         # This loader keeps every value a string: to the others, Norwegian's code `no` is false.
         card = yaml.load(front[1], yaml.BaseLoader) if front else {}
     except (yaml.YAMLError, GgufkitError, RecursionError) as error:
-        reporter.warn(f"The model card {path} cannot be read, so its licence and tags are left out: {error}")
+        cause = " ".join(str(error).split())
+        reporter.warn(f"The model card {path} cannot be read, so its licence and tags are left out: {cause}")
         return {}
-    return card if isinstance(card, dict) else {}
+    fields = card.items() if isinstance(card, dict) else ()
+    return {field: value for field, value in fields if value not in _NULLS}
 
 
 def _card_keys(card: dict[str, Any]) -> Metadata:
     def texts(*fields: str) -> list[str]:
         values = [card.get(field) for field in fields]
         items = [item for value in values for item in (value if isinstance(value, list) else [value])]
-        return list(
-            dict.fromkeys(item for item in items if isinstance(item, str) and item not in ("", "null", "~"))
-        )
+        stripped = (item.strip() for item in items if isinstance(item, str))
+        return list(dict.fromkeys(item for item in stripped if item not in _NULLS))
 
     keys = Metadata(
         {key: string(",".join(texts(field))) for field, key in _CARD_TEXTS.items() if texts(field)}
     )
     for key, items in {
-        "tags": texts("tags", "pipeline_tag"),
+        "tags": [tag for tag in texts("tags", "pipeline_tag") if not tag.startswith("base_model:")],
         "languages": texts("language", "languages"),
     }.items():
         if items:
@@ -86,11 +102,17 @@ def _card_keys(card: dict[str, Any]) -> Metadata:
     return keys
 
 
-def _sampling_keys(path: Path) -> Metadata:
+def _sampling_keys(path: Path, reporter: Reporter) -> Metadata:
+    """These are only defaults, so one that is not a number is left out."""
     config = Config(path, read_json_object(path) if path.is_file() else {})
-    keys = Metadata(
-        {f"sampling.{key}": f32(config.real(field)) for field, key in _SAMPLING.items() if field in config}
-    )
-    if "top_k" in config:
-        keys["sampling.top_k"] = i32(int(config.real("top_k")))
+    keys = Metadata()
+    for field, key in _SAMPLING.items():
+        if field not in config:
+            continue
+        try:
+            number = config.real(field)
+        except GgufkitError as error:
+            reporter.warn(f"{error.message} It is left out.")
+            continue
+        keys[f"sampling.{key}"] = i32(int(min(max(number, 0), 2**31 - 1))) if key == "top_k" else f32(number)
     return keys

@@ -2,16 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ggufkit.format.model import Tensor
-from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.errors import GgufkitError, listing
 from ggufkit.runtime.text import read_json_object
 from ggufkit.sources.config import Config
+from ggufkit.sources.float8 import apply_scales
 from ggufkit.sources.location import Repository
-from ggufkit.sources.weights import read_weights, weight_files
+from ggufkit.sources.lora.adapter import ADAPTER_CONFIG, Adapter, read_adapter
+from ggufkit.sources.lora.base import locate_base, warn_of_own_config
+from ggufkit.sources.lora.merge import merge_adapter, saved_vocab_size
+from ggufkit.sources.lora.tokenizer import combined_tokenizer
+from ggufkit.sources.quantization import declared_float8, refuse_packed
+from ggufkit.sources.weight_files import has_usual_weights, unusual_weights, weight_files
+from ggufkit.sources.weights import read_weights
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,8 @@ class Checkpoint:
     repository: Repository
     base: Repository
     config: Config
+    adapter: Adapter | None = None
+    _weight_files: list[Path] = field(default_factory=list, compare=False, repr=False)
 
     @property
     def name(self) -> str:
@@ -35,7 +43,7 @@ class Checkpoint:
         """The inputs at hand so far, which an output must not replace."""
         folders = dict.fromkeys((self.repository.folder, self.base.folder))
         beside = [path for folder in folders for path in folder.iterdir() if path.suffix.lower() != ".gguf"]
-        return (*self.__dict__.get("_weight_files", ()), *beside)
+        return (*self._weight_files, *beside)
 
     def fetch(self, patterns: Sequence[str]) -> None:
         """Download the files that match, where the checkpoint or its base is on the Hub."""
@@ -51,45 +59,96 @@ class Checkpoint:
     def tokenizer_folder(self, patterns: Sequence[str]) -> Iterator[Path]:
         """A folder with those tokenizer files, config.json and generation_config.json, for this block."""
         self.fetch(patterns)
-        yield self.base.folder
+        if not self.adapter:
+            yield self.base.folder
+            return
+        with combined_tokenizer(self.repository, self.base, patterns) as folder:
+            yield folder
 
     def vocab_size(self) -> int | None:
         """The rows of the embedding, without reading the base's weights."""
         sections = (self.config.section("text_config"), self.config)
-        return next((config.count("vocab_size") for config in sections if "vocab_size" in config), None)
+        size = next((config.count("vocab_size") for config in sections if "vocab_size" in config), None)
+        return saved_vocab_size(self.adapter, size) if self.adapter else size
 
     def weights(self) -> dict[str, Tensor]:
         """Download and open the weights. Shapes are in GGUF order, and rows are read on demand."""
-        if "quantization_config" in self.config:
-            method = self.config.section("quantization_config").text("quant_method", "an unnamed method")
-            raise GgufkitError(
-                f"{self.base} is already quantized, with {method}.", "Use the model's 16-bit checkpoint."
-            )
-        return read_weights(self._weight_files)
+        label, is_base = str(self.base), self.adapter is not None
+        float8 = declared_float8(self.config, label, is_base=is_base)
+        if self.adapter:
+            _ = self.adapter.changes  # it is small, so its faults are found before the base is downloaded
+        tensors = read_weights(self._fetch_weights(), self.base.reporter)
+        refuse_packed(tensors, label, is_base=is_base)
+        tensors = apply_scales(tensors, float8, label)
+        return merge_adapter(self.adapter, tensors, self.config) if self.adapter else tensors
 
     def reference_folders(self) -> tuple[Path, Path | None]:
         """The base's folder and the adapter's, with their weights, for transformers and PEFT to load."""
-        self.weights()
-        return self.base.folder, None
+        declared_float8(self.config, str(self.base), is_base=self.adapter is not None)
+        adapter_folder = self.adapter.path.parent if self.adapter else None
+        self._fetch_weights()
+        return self.base.folder, adapter_folder
 
-    @cached_property
-    def _weight_files(self) -> list[Path]:
-        return weight_files(self.base)
+    def _fetch_weights(self) -> list[Path]:
+        if not self._weight_files:
+            self._weight_files.extend(weight_files(self.base, self.config))
+        return self._weight_files
 
 
 def read_checkpoint(repository: Repository, base: str | Path | None = None) -> Checkpoint:
     """Reads configuration only. `base` replaces the base model that an adapter names."""
-    if base is not None:
-        raise GgufkitError(f"--base applies to LoRA adapters, and {repository} is not one.", usage=True)
-    return Checkpoint(repository, repository, _read_config(repository))
+    if not repository.has(ADAPTER_CONFIG):
+        if base is not None:
+            raise GgufkitError(
+                f"--base applies to LoRA adapters, and {repository} has no {ADAPTER_CONFIG}.", usage=True
+            )
+        return Checkpoint(repository, repository, _read_config(repository))
+    if base is None and _is_whole_model(repository):
+        repository.reporter.warn(
+            f"{repository} holds a whole model and an adapter. The model is taken as already merged, and the "
+            "adapter is left out. To apply it, name the model that it was trained on with --base."
+        )
+        return Checkpoint(repository, repository, _read_config(repository))
+    adapter = read_adapter(repository)
+    if extra := unusual_weights(repository):
+        repository.reporter.warn(
+            f"{repository} also holds {listing(extra)}. PEFT does not load that, and it is left out here too."
+        )
+    located = locate_base(adapter, base)
+    if located.has(ADAPTER_CONFIG) and not _is_whole_model(located):
+        raise GgufkitError(
+            f"{located}, the base of {repository}, is itself an adapter.",
+            "Merge that one with PEFT, and name the result with --base.",
+        )
+    config = _read_config(located)
+    warn_of_own_config(repository, config)
+    return Checkpoint(repository, located, config, adapter)
+
+
+def _is_whole_model(repository: Repository) -> bool:
+    return repository.has("config.json") and has_usual_weights(repository)
 
 
 def _read_config(repository: Repository) -> Config:
     path = repository.folder / "config.json"
-    if not path.exists():
-        ggufs = sorted(repository.folder.glob("*.gguf"))
-        hint = f"To use a GGUF file, name it: {ggufs[0]}" if ggufs else ""
-        if repository.hub_id:
-            hint = f"For a GGUF file of that repository, add its type: {repository}:Q4_K_M"
-        raise GgufkitError(f"{repository} has no config.json, so it is not a Hugging Face checkpoint.", hint)
+    if not repository.has(path.name):
+        raise GgufkitError(
+            f"{repository} has no config.json, so it is not a Hugging Face checkpoint.",
+            repository.offline_hint or _what_it_is(repository),
+        )
     return Config(path, read_json_object(path))
+
+
+def _what_it_is(repository: Repository) -> str:
+    names = repository.remote or repository.names()
+    if ggufs := [name for name in names if name.lower().endswith(".gguf")]:
+        if repository.hub_id:
+            return f"For a GGUF file of that repository, add its type: {repository}:Q4_K_M"
+        return f"To use a GGUF file, name it: {repository.folder / ggufs[0]}"
+    if any(name.startswith("adapter_model.") for name in names):
+        return f"It has an adapter's weights, but not the {ADAPTER_CONFIG} that PEFT saves beside them."
+    if "params.json" in names:
+        return "It is in Meta's or Mistral's own format. Use the model's transformers checkpoint."
+    inner = [path for name in ("config.json", ADAPTER_CONFIG) for path in repository.folder.glob(f"*/{name}")]
+    inner += repository.folder.glob("snapshots/*/config.json")
+    return f"There is one in {max(inner).parent}." if inner else ""

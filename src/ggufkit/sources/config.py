@@ -1,6 +1,5 @@
 """A checkpoint's config.json, read with errors that name the field."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 from ggufkit.runtime.errors import GgufkitError
 
 _COUNT_LIMIT = 2**32
+_LARGEST_FLOAT32 = 3.4028235e38
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Config:
 
     def real(self, key: str, default: float | None = None) -> float:
         number = self._get(key, default, int | float, "a number")
-        if not math.isfinite(number):
+        if not abs(number) <= _LARGEST_FLOAT32:
             raise self._wrong(key, "a finite number")
         return float(number)
 
@@ -61,7 +61,7 @@ class Config:
             if default is None:
                 raise GgufkitError(f"{self.path} has no {key}, which this family needs.")
             return default
-        if not isinstance(self.fields[key], kind):
+        if not isinstance(self.fields[key], kind) or (isinstance(self.fields[key], bool) and kind is not int):
             raise self._wrong(key, wanted)
         return self.fields[key]
 

@@ -1,21 +1,61 @@
-"""Downloads from the Hugging Face Hub, through its cache."""
+"""The Hugging Face Hub, through its cache. The library finds the user's token and endpoint."""
 
 import io
-from collections.abc import Sequence
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from glob import escape
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import HfApi, errors, get_token, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import Reporter
 
 _WORTH_A_BAR = 16 << 20
+_ANSWER_SECONDS = 30
+_LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
 
-def download(repository: str, patterns: Sequence[str], revision: str | None, reporter: Reporter) -> Path:
-    """The cache folder that holds the repository's files matching `patterns`."""
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The library logs its retries and advice to stderr. They stay for a user who asks for them."""
+    logger = logging.getLogger("huggingface_hub")
+    level = logger.level
+    if "HF_HUB_VERBOSITY" not in os.environ:
+        logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def list_files(repository: str, revision: str | None) -> list[str]:
+    try:
+        with _quiet():
+            info = HfApi().model_info(repository, revision=revision, timeout=_ANSWER_SECONDS)
+    except Exception as error:  # the HTTP client's own exceptions come through too
+        raise _explain(repository, revision, error) from error
+    return sorted(file.rfilename for file in info.siblings or ())
+
+
+def cached(repository: str, revision: str | None, patterns: Sequence[str] = ()) -> Path | None:
+    """The cache's folder, unless there is none or it is known to lack a file that matches."""
+    try:
+        with _quiet():
+            folder = snapshot_download(
+                repository, revision=revision, allow_patterns=list(patterns), local_files_only=True
+            )
+    except (OSError, ValueError):
+        return None
+    return Path(folder)
+
+
+def download(repository: str, names: Sequence[str], revision: str | None, reporter: Reporter) -> Path:
+    """The cache folder that holds those files."""
     task = f"Downloading {repository}"
     done = total = 0
 
@@ -26,44 +66,53 @@ def download(repository: str, patterns: Sequence[str], revision: str | None, rep
         def display(self, *args: Any, **options: Any) -> None:
             nonlocal done, total
             if self.unit == "B" and (self.total or 0) >= _WORTH_A_BAR:
-                done, total = max(done, self.n), max(total, self.total)
+                done, total = max(done, int(self.n)), max(total, int(self.total))
                 # The total grows as further files start, so only the end of the call ends the task.
                 reporter.progress(task, min(done, total - 1), total)
 
     try:
-        folder = snapshot_download(
-            repository, revision=revision, allow_patterns=list(patterns), tqdm_class=ReportingBar
-        )
-    except Exception as error:  # the HTTP client's own exceptions come through too
+        with _quiet():
+            folder = snapshot_download(
+                repository, revision=revision, allow_patterns=[*map(escape, names)], tqdm_class=ReportingBar
+            )
+    except Exception as error:
         raise _explain(repository, revision, error) from error
+    finally:
+        # The library leaves its bars open, and they would report again when they are collected.
+        reporter, listener = Reporter(), reporter
     if total:
-        reporter.progress(task, total, total)
+        listener.progress(task, total, total)
     return Path(folder)
 
 
 def _explain(repository: str, revision: str | None, error: Exception) -> GgufkitError:
-    log_in = "log in with `hf auth login` or set HF_TOKEN"
     # When the cache cannot stand in for the Hub, the Hub's answer is the cause of that error.
     cause = (
         error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
     )
     if isinstance(cause, errors.GatedRepoError):
-        return GgufkitError(
-            f"{repository} is gated, and you have not been given access.",
-            f"Accept its terms at https://huggingface.co/{repository}, then {log_in}.",
-        )
+        terms = f"Accept its terms at https://huggingface.co/{repository}"
+        if get_token():
+            return GgufkitError(
+                f"{repository} is gated, and your token does not give access to it.",
+                f"{terms}, and check that the token is valid and may read gated repositories.",
+            )
+        return GgufkitError(f"{repository} is gated, and you are not logged in.", f"{terms}, then {_LOG_IN}.")
     if isinstance(cause, errors.RevisionNotFoundError):
-        return GgufkitError(f"{repository} has no revision named {revision}.")
+        return GgufkitError(
+            f"{repository} has no revision named {revision}.", "A revision is a branch, a tag or a commit."
+        )
     status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
     if isinstance(cause, errors.RepositoryNotFoundError) or status in (401, 404):
+        access = "check that your token is valid and may read it" if get_token() else _LOG_IN
         return GgufkitError(
             f"{repository} is neither a file or folder here nor a model that the Hugging Face Hub shows you.",
-            f"Check the spelling. If it is private, {log_in}.",
+            f"Check the spelling. If it is private, {access}.",
         )
     if isinstance(cause, errors.OfflineModeIsEnabled):
         reason = "HF_HUB_OFFLINE is set"
     elif status:
         reason = f"the Hub answered with status {status}"
     else:
-        reason = str(cause).partition("\n")[0] or type(cause).__name__
+        reason = str(cause).partition("\n")[0].rstrip(".") or type(cause).__name__
     return GgufkitError(f"{repository} is not a file or folder here, and could not be downloaded: {reason}.")

@@ -4,25 +4,32 @@ import glob
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
 
 from ggufkit.format.reader import SHARD_NAME
 from ggufkit.runtime.errors import GgufkitError, file_errors, listing
 from ggufkit.runtime.progress import Reporter
 
-_HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(:(?P<tag>[\w.-]+))?", re.ASCII)
+HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(:(?P<tag>[\w.-]+))?", re.ASCII)
 _FILE_SUFFIXES = (".gguf", ".dat", ".imatrix", ".safetensors", ".json", ".bin")
-_CHECKPOINT_SUFFIXES = (".safetensors", ".json", ".pt", ".pth")
+_CHECKPOINT_FILE = re.compile(r".*\.(safetensors|json|pth?|ckpt)|(pytorch|adapter)_model.*\.bin", re.I)
+_CONFIGS = ("config.json", "adapter_config.json", "generation_config.json")
 
 
 @dataclass(frozen=True)
 class Repository:
-    """A checkpoint's folder. For one on the Hub, it holds only the files fetched so far."""
+    """A checkpoint's folder. For one on the Hub, it holds only the files fetched so far.
+
+    `remote` lists the files on the Hub. It is None for a folder here, and when the cache stands in.
+    """
 
     folder: Path
     reporter: Reporter
     hub_id: str | None = None
+    remote: tuple[str, ...] | None = None
+    _missed: set[str] = field(default_factory=set, compare=False, repr=False)
 
     def __str__(self) -> str:
         return self.hub_id or str(self.folder)
@@ -34,12 +41,39 @@ class Repository:
             return folder.parents[1].name.rpartition("--")[2]  # the Hub's cache names the folder by commit
         return folder.name
 
-    def fetch(self, patterns: Sequence[str]) -> None:
-        if self.hub_id:
-            from ggufkit.sources.hub import download
+    @property
+    def offline_hint(self) -> str:
+        cached = self.hub_id and self.remote is None
+        return "Only the cache could be read. Run this once where the Hub can be reached." if cached else ""
 
-            # The folder is named by its commit, so a push meanwhile cannot mix two revisions.
-            download(self.hub_id, patterns, self.folder.name, self.reporter)
+    def names(self) -> list[str]:
+        """The files at the top of the repository, fetched or not."""
+        if self.remote is not None:
+            return [name for name in self.remote if "/" not in name]
+        with file_errors("read", self.folder):
+            return sorted(path.name for path in self.folder.iterdir() if path.is_file())
+
+    def has(self, name: str) -> bool:
+        return os.path.isfile(self.folder / name) if self.remote is None else name in self.remote  # noqa: PTH113 (never raises)
+
+    def fetch(self, patterns: Sequence[str]) -> None:
+        if not self.hub_id:
+            return
+        from ggufkit.sources import hub
+
+        # The folder is named by its commit, so a push meanwhile cannot mix two revisions.
+        commit = self.folder.name
+        if self.remote is None:
+            unseen = [pattern for pattern in patterns if pattern not in self._missed]
+            if missed := [pattern for pattern in unseen if not hub.cached(self.hub_id, commit, [pattern])]:
+                self._missed.update(missed)
+                self.reporter.warn(
+                    f"Going on without files of {self} that are not cached: {listing(missed)}."
+                )
+            return
+        wanted = [name for name in self.remote if any(fnmatchcase(name, pattern) for pattern in patterns)]
+        if absent := [name for name in wanted if not (self.folder / name).exists()]:
+            hub.download(self.hub_id, absent, commit, self.reporter)
 
     def fetch_named(self, names: Sequence[str]) -> None:
         self.fetch([glob.escape(name) for name in names])
@@ -49,44 +83,71 @@ def locate(
     model: str | os.PathLike[str], reporter: Reporter, revision: str | None = None
 ) -> Path | Repository:
     """The path of a GGUF file, or a checkpoint whose configuration is at hand."""
-    path = Path(model).expanduser()
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 (never raises)
     with file_errors("read", path):
         is_folder, exists = path.is_dir(), path.exists()
+    if exists and revision:
+        raise GgufkitError(
+            f"--revision applies to a Hugging Face id, and {path} is here on disk.", usage=True
+        )
     if is_folder:
         return Repository(path, reporter)
-    if exists and path.suffix.lower() in _CHECKPOINT_SUFFIXES:
+    if exists and _CHECKPOINT_FILE.fullmatch(path.name):
         raise GgufkitError(
             f"{path} is not a GGUF file, but may be part of a checkpoint.", "Pass its folder instead."
         )
     if exists:
         return path
-    hub_id = _HUB_ID.fullmatch(model) if isinstance(model, str) else None
+    hub_id = HUB_ID.fullmatch(model) if isinstance(model, str) else None
     if not hub_id or path.suffix.lower() in _FILE_SUFFIXES:
         raise GgufkitError(f"{path} does not exist: there is no such file or folder.")
-    from ggufkit.sources.hub import download
-
-    repository, tag = hub_id["repository"], hub_id["tag"]
-    if not tag:
-        return Repository(download(repository, ["*config.json"], revision, reporter), reporter, repository)
-    any_case = "".join(
-        f"[{letter.lower()}{letter.upper()}]" if letter.isalpha() else letter for letter in tag
-    )
-    patterns = [f"*[-._]{any_case}.gguf", f"*[-._]{any_case}-?????-of-?????.gguf"]
-    return _tagged_file(download(repository, patterns, revision, reporter), patterns, f"{model}")
+    if tag := hub_id["tag"]:
+        return _tagged_file(hub_repository(hub_id["repository"], revision, reporter, ()), tag)
+    return hub_repository(hub_id["repository"], revision, reporter)
 
 
-def _tagged_file(folder: Path, patterns: Sequence[str], label: str) -> Path:
-    found = [
-        path
-        for pattern in patterns
-        for path in sorted(folder.rglob(pattern))
-        if not path.name.startswith("mmproj")
-        and ((shard := SHARD_NAME.fullmatch(path.name)) is None or int(shard["number"]) == 1)
-    ]
+def hub_repository(
+    hub_id: str, revision: str | None, reporter: Reporter, first: Sequence[str] = _CONFIGS
+) -> Repository:
+    """The repository with the files `first` fetched. The cache stands in when the Hub does not answer."""
+    from ggufkit.sources import hub
+
+    try:
+        remote = hub.list_files(hub_id, revision)
+    except GgufkitError:
+        if not (folder := hub.cached(hub_id, revision)):
+            raise
+        reporter.note(f"The Hub is offline or does not answer for {hub_id}, so the cached copy is used.")
+        repository = Repository(folder, reporter, hub_id)
+        repository.fetch(first)
+        return repository
+    folder = hub.download(hub_id, [name for name in first if name in remote], revision, reporter)
+    return Repository(folder, reporter, hub_id, tuple(remote))
+
+
+def _tagged_file(repository: Repository, tag: str) -> Path:
+    """The one model whose name ends with the tag, as llama.cpp's -hf finds it."""
+    folder = repository.folder
+    names = repository.remote or sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*"))
+    models: dict[str, list[str]] = {}
+    for name in names:
+        if name.lower().endswith(".gguf") and "mmproj" not in PurePosixPath(name).name.lower():
+            shard = SHARD_NAME.fullmatch(name)
+            models.setdefault(shard["prefix"] if shard else name[: -len(".gguf")], []).append(name)
+    found = [stem for stem in models if re.search(rf"(^|[-._/]){re.escape(tag)}$", stem, re.I)]
+    # Q4_K_M is not UD-Q4_K_M where both are there.
+    found = [stem for stem in found if not stem.lower().endswith(f"-ud-{tag.lower()}")] or found
     if not found:
-        raise GgufkitError(f"{label} matches no GGUF file of that repository.")
+        offered = [re.split(r"[-./]", stem)[-1] for stem in models]
+        raise GgufkitError(
+            f"{repository}:{tag} matches no GGUF file of that repository.",
+            repository.offline_hint
+            or (f"It has {listing(offered, 30)}." if offered else f"It has none: leave out :{tag}."),
+        )
     if len(found) > 1:
         raise GgufkitError(
-            f"{label} matches several files: {listing(list(map(str, found)))}.", "Pass one of these paths."
+            f"{repository}:{tag} matches several files: {listing([models[stem][0] for stem in found])}.",
+            "Give more of the name after the colon.",
         )
-    return found[0]
+    repository.fetch_named(models[found[0]])
+    return folder / models[found[0]][0]

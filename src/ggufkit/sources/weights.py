@@ -1,61 +1,70 @@
-"""Finding a checkpoint's weight files, and reading them as one set of tensors."""
+"""Reading weight files as one set of tensors, under the names that a plain `save_pretrained` gives."""
 
-from pathlib import Path, PurePosixPath, PureWindowsPath
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 
 from ggufkit.format.model import Tensor
-from ggufkit.runtime.errors import GgufkitError, listing
-from ggufkit.runtime.text import read_json_object
-from ggufkit.sources.location import Repository
+from ggufkit.runtime.errors import GgufkitError, file_errors, listing
+from ggufkit.runtime.progress import Reporter
+from ggufkit.runtime.text import refuse_lfs_pointer
 from ggufkit.sources.safetensors_file import read_safetensors
 
-_SINGLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+# torch.compile, FSDP, activation checkpointing and Lightning wrap modules at any depth.
+_WRAPPERS = re.compile(
+    r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_fpw_module|_checkpoint_wrapped_module|_forward_module)\."
+)
+# DataParallel and DeepSpeed, PEFT and TRL wrap the whole model.
+_OUTER_WRAPPERS = re.compile(r"^(module\.|base_model\.model\.|pretrained_model\.)+")
+# A trainer that keeps the model in its attribute `model` doubles that prefix.
+_HELD_MODEL = re.compile(r"model\.(model|transformer|bert|roberta|lm_head)\.")
+_OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
-def weight_files(repository: Repository) -> list[Path]:
-    """The files that transformers would load, downloaded if need be."""
-    repository.fetch_named([_SINGLE, _INDEX])
-    folder = repository.folder
-    if (folder / _SINGLE).exists():
-        return [folder / _SINGLE]
-    if (folder / _INDEX).exists():
-        return _shards(repository, folder / _INDEX)
-    repository.fetch(["model-*.safetensors"])
-    if shards := sorted(folder.glob("model-*.safetensors")):
-        return shards
-    raise GgufkitError(
-        f"{repository} has no weights: neither {_SINGLE} nor {_INDEX} is there.",
-        "Save the model with `save_pretrained`, or pass --vocab-only for the vocabulary alone.",
-    )
+def read_file(path: Path, reporter: Reporter) -> dict[str, Tensor]:
+    with file_errors("read", path), path.open("rb") as file:
+        start = file.read(64)
+    refuse_lfs_pointer(path, start)
+    is_pickle = start.startswith((b"PK\x03\x04", b"\x80\x02\x8a"))
+    if not is_pickle and (path.suffix == ".safetensors" or start[8:9] == b"{"):
+        return read_safetensors(path)
+    from ggufkit.sources.pickle_file import read_pickle
+
+    return read_pickle(path, reporter)
 
 
-def _shards(repository: Repository, index: Path) -> list[Path]:
-    places = read_json_object(index).get("weight_map")
-    if (
-        not places
-        or not isinstance(places, dict)
-        or not all(isinstance(name, str) for name in places.values())
-    ):
-        raise GgufkitError(f"{index} has no weight_map from tensor names to file names.")
-    names = sorted(set(places.values()))
-    # Judged by name, not by where links lead: the Hub's cache is made of links.
-    for name in names:
-        if any(path.anchor or ".." in path.parts for path in (PurePosixPath(name), PureWindowsPath(name))):
-            raise GgufkitError(f"{index} names {name}, which is outside its folder.")
-    repository.fetch_named(names)
-    if missing := [name for name in names if not (repository.folder / name).exists()]:
-        raise GgufkitError(
-            f"{repository} lacks shards that {index.name} lists: {listing(missing, len(missing))}."
-        )
-    return [repository.folder / name for name in names]
+def without_wrappers(name: str) -> str:
+    return _OUTER_WRAPPERS.sub("", _WRAPPERS.sub("", name))
 
 
-def read_weights(files: list[Path]) -> dict[str, Tensor]:
-    """Tensors under their checkpoint names, with shapes in GGUF order."""
+def read_weights(files: Sequence[Path], reporter: Reporter) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
+    origins: dict[str, str] = {}
     for path in files:
-        found = read_safetensors(path)
-        if repeated := sorted(found.keys() & tensors.keys()):
-            raise GgufkitError(f"{path} repeats tensors of another weight file: {listing(repeated)}.")
-        tensors |= found
-    return tensors
+        for stored_name, tensor in read_file(path, reporter).items():
+            name = _plain_name(path, stored_name)
+            if name in tensors:
+                raise GgufkitError(
+                    f"{path} holds {stored_name}, which repeats {origins[name]}.",
+                    "Keep one set of weights in the folder.",
+                )
+            tensors[name], origins[name] = tensor, f"{stored_name} of {path.name}"
+    if not tensors:
+        raise GgufkitError(f"There are no tensors in {listing(list(map(str, files)))}.")
+    if all(name.startswith("model.") for name in tensors) and any(map(_HELD_MODEL.match, tensors)):
+        tensors = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
+    return {name: replace(tensor, name=name) for name, tensor in tensors.items()}
+
+
+def _plain_name(path: Path, stored_name: str) -> str:
+    if ".lora_" in stored_name:
+        raise GgufkitError(
+            f"{path} holds LoRA tensors that were never merged, such as {stored_name}.",
+            "Pass the adapter as PEFT's `save_pretrained` writes it, or save after `merge_and_unload`.",
+        )
+    name = without_wrappers(stored_name).replace(".base_layer.", ".")
+    for old, new in _OLD_NAMES.items():
+        if name.endswith(old):
+            return name.removesuffix(old) + new
+    return name

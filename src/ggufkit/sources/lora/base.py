@@ -1,0 +1,77 @@
+"""Finding the model that an adapter was trained on."""
+
+import os
+import re
+from pathlib import Path
+
+from ggufkit.runtime.errors import GgufkitError, listing
+from ggufkit.runtime.text import read_json_object
+from ggufkit.sources.config import Config
+from ggufkit.sources.location import HUB_ID, Repository, hub_repository, locate
+from ggufkit.sources.lora.adapter import Adapter
+
+_PACKED = re.compile(r"(-unsloth)?-bnb-[48]bit$", re.I)
+_CACHE_FOLDER = re.compile(
+    r"models--(?P<owner>[\w.-]+?)--(?P<name>[\w.-]+)[/\\]snapshots[/\\](?P<commit>\w+)"
+)
+_OWNERLESS_ID = re.compile(r"\w[\w.-]*", re.ASCII)  # the Hub's oldest models, such as gpt2
+_POSITION_FIELDS = ("max_position_embeddings", "rope_theta", "rope_scaling", "rope_parameters")
+_NAME_IT = "Name the base model's folder or Hugging Face id with --base."
+
+
+def locate_base(adapter: Adapter, given: str | Path | None) -> Repository:
+    reporter = adapter.repository.reporter
+    if given is None:
+        base = _named_base(adapter)
+    else:
+        # The adapter's revision holds for the repository that it names, and for no other.
+        same = given == adapter.options.fields.get("base_model_name_or_path") and not Path(given).exists()
+        found = locate(given, reporter, (adapter.options.text("revision", "") or None) if same else None)
+        if not isinstance(found, Repository):
+            raise GgufkitError(f"--base takes a checkpoint, and {given} is a file.", _NAME_IT, usage=True)
+        base = found
+    reporter.note(f"{adapter.repository} is a LoRA adapter, and is merged into {base}.")
+    return base
+
+
+def _named_base(adapter: Adapter) -> Repository:
+    options, reporter = adapter.options, adapter.repository.reporter
+    named = options.text("base_model_name_or_path", "").strip()
+    if not named:
+        raise GgufkitError(f"{options.path} names no base model.", _NAME_IT)
+    if _PACKED.search(named):
+        raise GgufkitError(
+            f"{options.path} names the base {named}, whose weights are packed by bitsandbytes.",
+            f"Name the 16-bit model with --base. It is probably {_PACKED.sub('', named)}.",
+        )
+    path = Path(os.path.expanduser(named))  # noqa: PTH111 (never raises)
+    for folder in (path, adapter.repository.folder / path):
+        if os.path.isfile(folder / "config.json") or os.path.isfile(folder / "adapter_config.json"):  # noqa: PTH113
+            return Repository(folder, reporter)
+    hub_id, revision = named, options.text("revision", "") or None
+    if cache := _CACHE_FOLDER.search(named):  # a folder in the cache of the machine that trained it
+        hub_id, revision = f"{cache['owner']}/{cache['name']}", cache["commit"]
+    if ":" in hub_id or not (HUB_ID.fullmatch(hub_id) or _OWNERLESS_ID.fullmatch(hub_id)):
+        raise GgufkitError(
+            f"{options.path} names the base {named}, and there is no checkpoint there.", _NAME_IT
+        )
+    try:
+        return hub_repository(hub_id, revision, reporter)
+    except GgufkitError as error:
+        raise GgufkitError(
+            f"The base that {options.path} names cannot be opened. {error.message}",
+            f"{error.hint}\nA copy of it elsewhere can be named with --base.".lstrip(),
+        ) from error
+
+
+def warn_of_own_config(repository: Repository, base: Config) -> None:
+    """PEFT never reads a config.json beside an adapter, though a trainer may have stretched its context."""
+    if not repository.has("config.json"):
+        return
+    own = read_json_object(repository.folder / "config.json")
+    shared = [key for key in _POSITION_FIELDS if own.get(key) is not None and key in base.fields]
+    if differing := [key for key in shared if own[key] != base.fields[key]]:
+        repository.reporter.warn(
+            f"The config.json of {repository} differs from its base's in {listing(differing)}. "
+            "As in PEFT, the base's is used. For the other, put it in a copy of the base and pass --base."
+        )

@@ -1,0 +1,68 @@
+"""The base's tensors, found by the names that an adapter uses for them."""
+
+import re
+from collections.abc import Callable
+from functools import lru_cache
+
+from ggufkit.format.model import FLOAT_TYPES, Floats, Tensor
+from ggufkit.runtime.errors import GgufkitError
+from ggufkit.sources.config import Config
+from ggufkit.sources.lora.adapter import Adapter
+
+# An adapter names modules as transformers holds them in memory, which is not always as it saves them.
+_BODIES = re.compile(r"^((model|transformer|language_model|bert|roberta|auto_model)\.)+|vision_model\.")
+_CACHED_FACTORS = 8
+OTHER_BASE = "Check that the base is the model that the adapter was trained on. --base names another."
+
+
+def short_name(name: str) -> str:
+    return _BODIES.sub("", name).replace(".block_sparse_moe.", ".mlp.")
+
+
+class Target:
+    """`tensors` starts as the base's and ends as the merged model's."""
+
+    def __init__(self, adapter: Adapter, tensors: dict[str, Tensor], config: Config) -> None:
+        self.adapter, self.config = adapter, config
+        self.tensors = dict(tensors)
+        self._names = {short_name(name): name for name in tensors}
+        self._factors: list[Tensor] = []
+        # Each range of rows needs both factors, and all factors together may be gigabytes.
+        self._values = lru_cache(_CACHED_FACTORS)(lambda index: self._factors[index].values())
+
+    def find(self, name: str) -> str | None:
+        return name if name in self.tensors else self._names.get(short_name(name))
+
+    def add(self, tensor: Tensor) -> None:
+        self.tensors[tensor.name] = tensor
+        self._names[short_name(tensor.name)] = tensor.name
+
+    def get(self, name: str) -> Tensor:
+        found = self.find(name)
+        if found is None:
+            raise self.adapter.error(f"changes {name}, which its base does not have", OTHER_BASE)
+        if self.tensors[found].type not in FLOAT_TYPES:
+            raise self.adapter.error(
+                f"changes {name}, which its base stores packed", "Name the 16-bit model with --base."
+            )
+        return self.tensors[found]
+
+    def loader(self, factor: Tensor) -> Callable[[], Floats]:
+        self._factors.append(factor)
+        index = len(self._factors) - 1
+        return lambda: self._values(index)
+
+    def misfit(self, weight: Tensor, *tensors: Tensor, hint: str = OTHER_BASE) -> GgufkitError:
+        shapes = " and ".join(f"{tensor.name} {list(tensor.shape[::-1])}" for tensor in tensors)
+        return self.adapter.error(
+            f"has {shapes}, against the base's {weight.name} {list(weight.shape[::-1])}", hint
+        )
+
+    def check_rank(self, name: str, down: Tensor, up: Tensor, expected: int) -> None:
+        """The scale is computed from the configured rank, so a wrong one would pass unseen."""
+        if len(down.shape) != 2 or len(up.shape) != 2 or {down.row_count, up.row_length} != {expected}:
+            raise self.adapter.error(
+                f"has factors of the shapes {list(down.shape[::-1])} and {list(up.shape[::-1])} for {name}, "
+                f"and {self.adapter.options.path.name} gives the rank {expected}",
+                "Use the configuration that was saved with these weights.",
+            )

@@ -1,0 +1,39 @@
+import pytest
+from huggingface_hub import constants
+
+from fixtures.hub import MockHub
+from fixtures.opened import saved_weights
+
+
+@pytest.fixture
+def state(tiny_llama):
+    return saved_weights(tiny_llama)
+
+
+@pytest.fixture
+def bare(own_llama):
+    """The tiny checkpoint without its weights, for a test to save `state` into."""
+    (own_llama / "model.safetensors").unlink()
+    return own_llama
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """The only Hub that this test and its child processes see, with an empty cache and no token."""
+    server, home = MockHub(), tmp_path / "hf-home"
+    settings = {"HF_HUB_CACHE": str(home / "hub"), "HF_TOKEN_PATH": str(home / "token")}
+    for name, value in (settings | {"HF_ENDPOINT": server.endpoint, "HF_HOME": str(home)}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
+        monkeypatch.delenv(name, raising=False)
+    # The library has read its environment already.
+    settings |= {
+        "ENDPOINT": server.endpoint,
+        "HUGGINGFACE_CO_URL_TEMPLATE": server.endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_OFFLINE": False,
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(constants, name, value)
+    yield server
+    server.close()

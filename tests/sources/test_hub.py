@@ -1,0 +1,198 @@
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import constants
+
+import ggufkit
+from fixtures.adapters import save_adapter
+from fixtures.checkpoints import edit_config
+from fixtures.opened import open_weights, refusal, saved_weights
+from fixtures.tokenizers import write_json
+from ggufkit.format.reader import read_model
+from ggufkit.runtime.progress import Progress, Reporter
+from ggufkit.sources.checkpoint import read_checkpoint
+from ggufkit.sources.location import locate
+
+ID = "someone/Tiny-1M"
+UNNEEDED = dict.fromkeys(
+    [
+        "pytorch_model.bin",
+        "consolidated.safetensors",
+        "training_args.bin",
+        "original/config.json",
+        "onnx/model.safetensors",
+        "checkpoint-5/adapter_config.json",
+        "modeling_tiny.py",
+    ],
+    b"never read",
+)
+
+
+def test_only_what_is_needed_is_downloaded_and_only_once(gguf, hub, tiny_llama):
+    hub.publish(ID, tiny_llama, UNNEEDED | {"README.md": b"---\nlicense: mit\n---\n"})
+    assert gguf("convert", ID, "--vocab-only").status == 0
+    assert "model.safetensors" not in hub.downloads(ID)
+    assert gguf("convert", ID).status == 0
+    assert hub.downloads(ID) == sorted(["README.md", *(path.name for path in tiny_llama.iterdir())])
+    metadata = read_model(Path("Tiny-1M-BF16.gguf")).metadata
+    assert metadata["general.source.repo_url"].data == f"https://huggingface.co/{ID}"
+    assert metadata["general.license"].data == "mit"
+
+
+def test_a_pickle_is_downloaded_where_there_is_nothing_else(hub, bare, state):
+    torch.save(state, bare / "pytorch_model.bin")
+    hub.publish(ID, bare, {"optimizer.pt": b"never read"})
+    assert open_weights(ID).equals(state)
+    assert "optimizer.pt" not in hub.downloads(ID)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"architectures": ["NovelForCausalLM"]}, "not supported"),
+        ({"quantization_config": {"quant_method": "awq"}}, "AWQ"),
+    ],
+)
+def test_a_refusal_comes_before_the_weights_are_downloaded(gguf, hub, own_llama, fields, cause):
+    edit_config(own_llama, **fields)
+    hub.publish(ID, own_llama)
+    assert gguf("convert", ID).failed_with(cause)
+    assert hub.downloads(ID) == ["config.json", "generation_config.json"]
+
+
+def test_missing_shards_are_found_before_any_is_downloaded(hub, bare):
+    write_json(
+        bare / "model.safetensors.index.json", {"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}}
+    )
+    hub.publish(ID, bare, {"1.safetensors": b"never read"})
+    assert "2.safetensors" in refusal(ID)
+    assert "1.safetensors" not in hub.downloads(ID)
+
+
+def test_revisions(gguf, hub, tiny_llama, own_llama):
+    commit = hub.publish(ID, tiny_llama, revision="v1")
+    edit_config(own_llama, max_position_embeddings=77)
+    hub.publish(ID, own_llama)
+    for revision, context in ((None, 77), ("v1", 1024), (commit, 1024)):
+        path = ggufkit.convert_model(ID, "out.gguf", revision=revision, force=True).path
+        assert read_model(path).metadata["llama.context_length"].data == context
+    assert gguf("convert", ID, "--revision", "v2").failed_with("no revision named v2")
+
+
+@pytest.mark.parametrize(
+    ("access", "without", "wrong"),
+    [
+        ("gated", "gated, and you are not logged in", "gated, and your token"),
+        ("private", "hf auth login", "check that your token"),
+    ],
+)
+def test_the_users_token_opens_what_is_closed(gguf, hub, tiny_llama, monkeypatch, access, without, wrong):
+    hub.publish(ID, tiny_llama, access=access)
+    assert gguf("convert", ID).failed_with(without)
+    monkeypatch.setenv("HF_TOKEN", "hf_other")
+    assert gguf("convert", ID).failed_with(wrong)
+    monkeypatch.setenv("HF_TOKEN", hub.TOKEN)
+    assert gguf("convert", ID).status == 0
+
+
+def test_a_missing_repository(gguf, hub):
+    assert gguf("convert", ID).failed_with("neither a file or folder here nor a model", "spelling")
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("offline", "HF_HUB_OFFLINE"), ("down", "503"), ("gone", "refused")]
+)
+def test_the_cache_stands_in_for_the_hub(gguf, hub, tiny_llama, monkeypatch, fault, cause):
+    hub.publish(ID, tiny_llama)
+    hub.publish("someone/partial", tiny_llama)
+    assert gguf("convert", ID, "-o", "online.gguf").status == 0
+    assert gguf("convert", "someone/partial", "--vocab-only").status == 0
+    if fault == "offline":
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    elif fault == "down":
+        hub.outage = 503
+    else:
+        hub.close()
+    assert "cached copy" in gguf("convert", ID, "-o", "cached.gguf").err
+    assert Path("cached.gguf").read_bytes() == Path("online.gguf").read_bytes()
+    assert gguf("convert", "someone/partial").failed_with("no weights", "Only the cache")
+    assert gguf("convert", "someone/other").failed_with("could not be downloaded", cause)
+
+
+def test_a_file_that_the_cache_lacks_is_not_passed_over_in_silence(gguf, hub, tiny_llama):
+    hub.publish(ID, tiny_llama, {"chat_template.jinja": b"{{ messages }}"})
+    assert gguf("convert", ID).status == 0
+    (locate(ID, Reporter()).folder / "chat_template.jinja").unlink()
+    hub.outage = 503
+    assert "not cached: chat_template.jinja" in gguf("convert", ID, "--force").err
+
+
+def test_a_gguf_file_by_its_type(gguf, hub, tiny_gguf):
+    names = ["T-Q4_K_S.gguf", "T-UD-Q4_K_M.gguf", "mmproj-Q4_K_M.gguf", "a-Q2_K.gguf", "b-Q2_K.gguf"]
+    shards = [f"Q8_0/T-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]
+    others = {name: name.encode() for name in names + shards}
+    hub.publish(ID, extra=others | {"T.q4_k_m.gguf": tiny_gguf.read_bytes()})
+    assert gguf("inspect", f"{ID}:Q4_K_M", "--json").json["tensors"]
+    assert gguf("inspect", f"{ID}:Q6_K").failed_with("matches no GGUF file", "Q4_K_S")
+    assert gguf("inspect", f"{ID}:Q2_K").failed_with("a-Q2_K.gguf, b-Q2_K.gguf")
+    assert gguf("convert", ID).failed_with(f"{ID}:Q4_K_M")
+    assert hub.downloads(ID) == ["T.q4_k_m.gguf"]
+    assert locate(f"{ID}:q8_0", Reporter()).as_posix().endswith(shards[0])
+    assert hub.downloads(ID) == [*shards, "T.q4_k_m.gguf"]
+    hub.outage = 503
+    assert gguf("inspect", f"{ID}:Q4_K_M", "--json").json["tensors"]
+
+
+def test_progress_rises_and_ends_once(hub):
+    shards = {f"T-F16-0000{n}-of-00002.gguf": bytes([n]) * (24 << 20) for n in (1, 2)}
+    hub.publish(ID, extra=shards)
+    events = []
+    locate(f"{ID}:F16", Reporter(events.append))
+    assert events[-1] == Progress(f"Downloading {ID}", 48 << 20, 48 << 20)
+    assert events[:-1] and all(event.done < event.total for event in events[:-1])
+    assert [event.done for event in events] == sorted(event.done for event in events)
+
+
+def test_the_library_prints_nothing_and_loads_no_torch_for_an_adapter(hub, tiny_llama, tmp_path):
+    save_adapter(tmp_path / "adapter", tiny_llama)
+    edit_config(tmp_path / "adapter", file="adapter_config.json", base_model_name_or_path=ID)
+    hub.publish(ID, tiny_llama, {"README.md": b"# Tiny"})
+    hub.publish("someone/adapter", tmp_path / "adapter")
+    script = (
+        "import ggufkit, sys; ggufkit.convert_model('someone/adapter'); assert 'torch' not in sys.modules"
+    )
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
+    assert list(tmp_path.glob("adapter-*.gguf"))
+
+
+@pytest.mark.parametrize("named_by", ["id", "ownerless id", "--base", "cache folder"])
+def test_an_adapters_base_is_taken_at_its_revision(hub, tiny_llama, tmp_path, named_by):
+    base_id = "tiny" if named_by == "ownerless id" else ID
+    adapter = tmp_path / "adapter"
+    save_adapter(adapter, tiny_llama)
+    local = open_weights(adapter)
+    commit = hub.publish(base_id, tiny_llama, revision="v1")
+    hub.publish(base_id, tiny_llama, {"model.safetensors": b"a later one"})
+    fields = {"base_model_name_or_path": base_id, "revision": "v1"}
+    if named_by == "cache folder":
+        fields = {"base_model_name_or_path": f"/elsewhere/hub/models--someone--Tiny-1M/snapshots/{commit}"}
+    edit_config(adapter, file="adapter_config.json", **fields)
+    hub.publish("someone/adapter", adapter)
+    opened = open_weights("someone/adapter", base=ID if named_by == "--base" else None)
+    assert opened.equals({name: local.values(name) for name in local.tensors})
+
+
+def test_reference_folders_hold_the_weights(hub, tiny_llama, tmp_path, state):
+    save_adapter(tmp_path / "adapter", tiny_llama)
+    hub.publish(ID, tiny_llama)
+    hub.publish("someone/adapter", tmp_path / "adapter")
+    shutil.rmtree(tmp_path / "adapter")
+    base, adapter = read_checkpoint(locate("someone/adapter", Reporter()), ID).reference_folders()
+    assert saved_weights(base).keys() == state.keys()
+    assert (adapter / "adapter_model.safetensors").exists()
+    assert read_checkpoint(locate(ID, Reporter())).reference_folders() == (base, None)
