@@ -81,6 +81,10 @@ def source_limits(source: Source) -> list[Limit]:
     if source.kind != "bpe" and "\0" in "".join(source.pieces.values()):
         cause = "llama.cpp cannot hold a piece with a NUL character"
         limits.append(Limit(cause, lambda text: text.replace("\0", ""), ("a\0b",)))
+    if source.kind == "unigram":
+        cause = "a run of repeated characters has equally likely splits, and rounding picks another"
+        runs = tuple(f"## {mark * length}" for mark in "-=." for length in (19, 55))
+        limits.append(Limit(cause, lambda text: re.sub(r"(.{1,3}?)\1+", r"\1", text), runs))
     return limits
 
 

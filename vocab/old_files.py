@@ -8,6 +8,7 @@ from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.text import read_json_object
 from ggufkit.vocab.json_source import JsonSource
+from ggufkit.vocab.names import looks_like_marker
 from ggufkit.vocab.options import VocabOptions
 from ggufkit.vocab.settings import Settings, unicode_text
 from ggufkit.vocab.split_rules import RULE_NAMED
@@ -57,6 +58,12 @@ def read_vocab_and_merges(
             f"{path} is not a byte-level vocabulary, and its files do not say what else it is.",
             "Save the tokenizer with transformers, which writes a tokenizer.json.",
         )
+    longer = sum(len(piece) > 1 and not looks_like_marker(piece) for piece in vocabulary)
+    if 2 * len(merges) < longer:
+        raise GgufkitError(
+            f"{path.with_name('merges.txt')} is cut short: {len(merges):,} merges for {longer:,} tokens.",
+            "Fetch it again.",
+        )
     family = next((name for name in _CLASS_RULES if settings.tokenizer_class.startswith(name)), "")
     if not family and not options.pre:
         reporter.warn(f"{path} comes with no split rule, so GPT-2's is assumed. --pre names another.")
@@ -81,7 +88,7 @@ def read_vocab_and_merges(
 
 
 def read_vocab_txt(path: Path, settings: Settings, reporter: Reporter) -> JsonSource:
-    lines = unicode_text(path, reporter).rstrip("\n").split("\n")
+    lines = unicode_text(path, reporter).rstrip(" \t\n").split("\n")
     vocabulary = {line.rstrip(" \t"): token_id for token_id, line in enumerate(lines)}
     named = {
         role: settings.token_text(role) or f"[{role.upper()}]"

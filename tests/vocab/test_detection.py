@@ -135,12 +135,19 @@ def test_bad_files_name_the_cause(name, content, cause, tmp_path, convert):
         convert(tmp_path)
 
 
+def test_an_empty_merges_file_is_refused(tmp_path, convert):
+    make.write_json(tmp_path / "vocab.json", {"Ġ": 0, "a": 1, "Ġa": 2})
+    (tmp_path / "merges.txt").touch()
+    with pytest.raises(GgufkitError, match="cut short"):
+        convert(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("repository", "model", "limits"),
     [
         ("HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2", []),
         ("openai-community/gpt2", "gpt2", []),
-        ("google/flan-t5-small", "t5", ["'Hello '"]),
+        ("google/flan-t5-small", "t5", ["'Hello '", "equally likely"]),
         ("google-bert/bert-base-uncased", "bert", ["Hangul"]),
     ],
 )
