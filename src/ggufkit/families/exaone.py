@@ -56,10 +56,8 @@ def describe_exaone4(config: Config, reporter: Reporter) -> Description:
     decoder.require_heads_to_fill_width(config)
     description, rotating = decoder.describe_decoder(config, reporter), _rotating_layers(config)
     if len(rotating) == _HYBRID_LAYERS:
-        # Without a window, every layer rotates, and so it slides within the whole context.
-        window = config.count("sliding_window", config.count("max_position_embeddings"))
         period = describe_period(config, rotating, _USUAL_PERIOD)
-        return description.plus({"attention.sliding_window": u32(window), **period})
+        return description.plus({"attention.sliding_window": u32(config.count("sliding_window")), **period})
     if not all(rotating):
         raise config.unsupported(
             f"a sliding_window with full-attention layers in a model of {len(rotating)} layers, "

@@ -122,9 +122,13 @@ def describe_gemma2(config: Config, reporter: Reporter) -> Description:
     if not config.flag("tie_word_embeddings", True):
         raise config.unsupported("an output head apart from the embedding (tie_word_embeddings)")
     sliding = sliding_layers(config, Gemma2Settings.usual_period)
-    window = config.count("sliding_window" if any(sliding) else "max_position_embeddings")
-    if not any(sliding):  # llama.cpp needs sliding layers, so they slide within the whole context
-        sliding = [True] * len(sliding)
+    if len(set(sliding)) == 2:
+        window = config.count("sliding_window")
+    else:  # llama.cpp needs layers of both types, so some slide within the whole context
+        if any(sliding):
+            decoder.warn_of_ignored_window(config, reporter)
+        window = config.count("max_position_embeddings")
+        sliding = [layer % 2 == 0 for layer in range(len(sliding))]
     settings = {
         **describe_rope(config, decoder.head_length_of(config), PLAIN_ROPE).settings,
         **describe_period(config, sliding, Gemma2Settings.usual_period),
@@ -139,9 +143,13 @@ def describe_gemma2(config: Config, reporter: Reporter) -> Description:
 
 def describe_gemma3(config: Config, reporter: Reporter) -> Description:
     head_length = decoder.head_length_of(config)
-    settings = dict(describe_rope(config, head_length, PLAIN_ROPE, FULL).settings)
     sliding = sliding_layers(config, config.count("sliding_window_pattern", Gemma3Settings.usual_period))
-    if any(sliding):
+    settings = dict(
+        describe_rope(config, head_length, PLAIN_ROPE, SLIDING if all(sliding) else FULL).settings
+    )
+    if all(sliding):  # llama.cpp aborts on a window unless some layer has full attention
+        decoder.warn_of_ignored_window(config, reporter)
+    elif any(sliding):
         if ATTENTION_FACTOR in settings:
             raise config.unsupported("an attention factor in the full-attention layers alone")
         local = describe_rope(config, head_length, RopeSupport(kinds=()), SLIDING)

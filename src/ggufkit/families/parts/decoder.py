@@ -93,7 +93,7 @@ def warn_of_ignored_window(config: Config, reporter: Reporter) -> None:
     if 0 < (window := int(config.real("sliding_window", 0))) < context:
         reporter.warn(
             f"The model attends to a sliding window of {window:,} tokens, which llama.cpp ignores for this "
-            f"family. Results match the source up to {window:,} tokens of context, and differ beyond."
+            f"model. Results match the source up to {window:,} tokens of context, and differ beyond."
         )
 
 

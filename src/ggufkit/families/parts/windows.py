@@ -26,11 +26,11 @@ def sliding_layers(config: Config, period: int) -> list[bool]:
 
 def describe_period(config: Config, sliding: list[bool], usual: int) -> dict[str, Value]:
     """For the loaders that read one period, and take it to be `usual` without the key."""
-    if not any(sliding):  # llama.cpp aborts on a window that no layer uses
-        raise config.unsupported("a sliding window without a sliding layer")
+    if len(set(sliding)) == 1:  # llama.cpp aborts unless there are both
+        raise config.unsupported("layers of one type, where sliding and full attention are both needed")
     if sliding == _pattern(usual, len(sliding)):
         return {}
-    period = 0 if all(sliding) else sliding.index(False) + 1
+    period = sliding.index(False) + 1
     if sliding != _pattern(period, len(sliding)):
         raise config.unsupported("layer_types in which full attention does not end equal runs of layers")
     return {PERIOD_KEY: u32(period)}
