@@ -8,65 +8,154 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from gguf import MODEL_ARCH, GGUFWriter, get_tensor_name_map
 
 import ggufkit
-from fixtures.checkpoints import mean_divergence, reference_logits
+from fixtures.checkpoints import cosines, load_reference, mean_divergence, run_reference
 from fixtures.families import all_cases
 from fixtures.readers import imatrix_difference, types_of
+from fixtures.tokenizers import read_json
 from ggufkit.families import family_of_model
 from ggufkit.format.reader import read_model
 from ggufkit.forward.runner import Runner
 
 CASES = all_cases()
 TOKENS = 96  # more than any case's sliding window
+CHUNKS, CHUNK_SIZE = 3, 128
 
 
 @dataclass
 class Converted:
+    """`expected` is transformers' logits, or an embedding model's state for each token."""
+
     checkpoint: Path
     file: Path
+    purpose: str
+    reference: torch.nn.Module
     ids: list
     expected: np.ndarray
+
+    def in_llama_cpp(self, llama, file):
+        with llama.load(file) as model:
+            return model.embeddings(self.ids) if self.purpose == "embedding" else model.logits(self.ids)
+
+    def distance(self, outputs):
+        if self.purpose == "embedding":
+            return 1 - cosines(self.expected, outputs).mean()
+        return mean_divergence(self.expected, outputs)
+
+    def pooled(self):
+        path = self.checkpoint / "1_Pooling/config.json"
+        first = path.exists() and read_json(path)["pooling_mode_cls_token"]
+        return self.expected[:1] if first else self.expected.mean(0, keepdims=True)
 
 
 @pytest.fixture(scope="module", params=CASES)
 def converted(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     checkpoint = CASES[request.param](folder / "checkpoint")
-    file = ggufkit.convert_model(checkpoint, folder / "f32.gguf", outtype="f32").path
-    ids = np.random.default_rng(0).integers(4, 250, TOKENS).tolist()
-    return Converted(checkpoint, file, ids, reference_logits(checkpoint, ids))
+    file = ggufkit.convert_model(checkpoint, folder / "f32.gguf", outtype="f32")
+    reference = load_reference(checkpoint, file.purpose)
+    # An encoder and its decoder each get enough tokens to pass the farthest relative position.
+    ids = (
+        np.random.default_rng(0)
+        .integers(4, 250, 280 if file.purpose == "encoder-decoder" else TOKENS)
+        .tolist()
+    )
+    return Converted(checkpoint, file.path, file.purpose, reference, ids, run_reference(reference, ids))
 
 
 def test_our_forward_pass_matches_transformers(converted):
     model = read_model(converted.file)
     family = family_of_model(model)
-    [logits] = Runner(family.settings(model), family.graph, threads=1).outputs([converted.ids])
-    np.testing.assert_allclose(logits, converted.expected, atol=1e-3 * converted.expected.std())
+    [outputs] = Runner(family.settings(model), family.graph, threads=1).outputs([converted.ids])
+    expected = converted.pooled() if converted.purpose == "embedding" else converted.expected
+    np.testing.assert_allclose(outputs, expected, atol=1e-3 * converted.expected.std())
 
 
 def test_llama_cpp_matches_transformers(converted, llama):
+    assert converted.distance(converted.in_llama_cpp(llama, converted.file)) < 1e-4
     with llama.load(converted.file) as model:
-        assert mean_divergence(converted.expected, model.logits(converted.ids)) < 1e-4
+        if converted.purpose == "embedding":
+            assert cosines(converted.pooled(), model.embeddings(converted.ids, pooled=True)) > 0.9999
+        if converted.purpose == "encoder-decoder":
+            prompt = "The quick brown fox jumps over the river."
+            ids = converted.reference.generate(torch.tensor([model.tokenize(prompt)]), max_new_tokens=8)[
+                0, 1:
+            ]
+            text = model.detokenize(ids.tolist()).strip()
+            assert len(text) >= 8
+            assert llama.complete(converted.file, prompt, tokens=12).strip().startswith(text)
 
 
-def test_imatrix_matches_llama_imatrix(converted, llama, text_file, tmp_path):
-    options = ["-c", 128, "--chunks", 3, "--no-ppl", "-ctk", "f32", "-ctv", "f32", "-fa", "off"]
-    llama.run(
-        "llama-imatrix", "-m", converted.file, "-f", text_file, "-o", tmp_path / "theirs.gguf", *options
-    )
-    calibration = ggufkit.Calibration(files=[text_file], chunk_size=128, chunks=3)
+def framed_chunks(converted, llama, text):
+    """Every text of an encoder ends in its closing token, and a decoder goes on from its start token."""
+    with llama.load(converted.file, vocab_only=True) as model:
+        ids, (*opening, closing) = (
+            model.tokenize(text, add_special=False, parse_special=False),
+            model.tokenize(""),
+        )
+    for part in np.reshape(ids[: CHUNKS * (CHUNK_SIZE - 2)], (CHUNKS, 2, -1)).tolist():
+        if converted.purpose == "embedding":
+            yield [*opening, *part[0], *part[1], closing]
+        else:
+            yield [*part[0], closing, converted.reference.config.decoder_start_token_id, *part[1]]
+
+
+def write_imatrix_from_hooks(converted, chunks, path):
+    """For the models that llama-imatrix cannot run. The gguf package names the tensors."""
+    names = get_tensor_name_map(MODEL_ARCH.BERT if converted.purpose == "embedding" else MODEL_ARCH.T5, 8)
+    model, inputs = load_reference(converted.checkpoint, converted.purpose), {}
+    for source, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear) and "blk." in (name := names.get_name(source) or ""):
+            seen = inputs[name] = []
+            module.register_forward_pre_hook(
+                lambda module, arguments, seen=seen: seen.append(arguments[0][0])
+            )
+    for chunk in chunks:
+        run_reference(model, chunk)
+    writer = GGUFWriter(path, "imatrix")
+    for name, seen in inputs.items():
+        writer.add_tensor(f"{name}.weight.in_sum2", torch.cat(seen).square().sum(0).numpy())
+        writer.add_tensor(f"{name}.weight.counts", np.float32([sum(map(len, seen))]))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def test_imatrix_matches_llama_imatrix_or_hooks(converted, llama, text_file, tmp_path):
+    theirs = tmp_path / "theirs.gguf"
+    if converted.purpose == "decoder":
+        options = [
+            "-c",
+            CHUNK_SIZE,
+            "--chunks",
+            CHUNKS,
+            "--no-ppl",
+            "-ctk",
+            "f32",
+            "-ctv",
+            "f32",
+            "-fa",
+            "off",
+        ]
+        llama.run("llama-imatrix", "-m", converted.file, "-f", text_file, "-o", theirs, *options)
+    else:
+        write_imatrix_from_hooks(
+            converted, framed_chunks(converted, llama, text_file.read_text("utf-8")), theirs
+        )
+    calibration = ggufkit.Calibration(files=[text_file], chunk_size=CHUNK_SIZE, chunks=CHUNKS)
     ours = ggufkit.compute_imatrix(converted.checkpoint, tmp_path / "ours.gguf", calibration=calibration)
-    assert imatrix_difference(ours.path, tmp_path / "theirs.gguf") < 0.01
+    assert imatrix_difference(ours.path, theirs) < 0.01
 
 
 def test_calibrated_q4_k_m_runs(converted, llama, tmp_path):
-    calibration = ggufkit.Calibration(chunk_size=128, chunks=4)
+    calibration = ggufkit.Calibration(chunk_size=CHUNK_SIZE, chunks=4)
     file = ggufkit.quantize_model(
         converted.checkpoint, "Q4_K_M", tmp_path / "q.gguf", calibrate=calibration
     ).path
     assert {"Q4_K", "Q6_K"} <= set(types_of(file).values())
-    with llama.load(file) as model:
-        logits = model.logits(converted.ids)
-    unrelated = mean_divergence(converted.expected, np.roll(logits, 1, axis=0))
-    assert mean_divergence(converted.expected, logits) < 0.25 * unrelated
+    outputs = converted.in_llama_cpp(llama, file)
+    assert converted.distance(outputs) < 0.25 * converted.distance(np.roll(outputs, 1, axis=0))

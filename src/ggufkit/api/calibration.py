@@ -62,7 +62,8 @@ class CalibrationRun:
         family = family_of_model(model)
         if problems := family.tensor_problems(model):
             raise problems_error(f"The model is not a whole {family.architecture} model", problems)
-        settings, chunks = family.settings(model), self._cut(model)
+        size = self._chunk_size(model)
+        settings, chunks = family.settings(model), self._cut(model, size)
 
         from ggufkit.imatrix.collect import collect, estimate_seconds  # imports torch
 
@@ -70,32 +71,42 @@ class CalibrationRun:
         self._reporter.note(
             f"Calibration on {plural(len(chunks), 'chunk')} of {max(map(len, chunks)):,} tokens from "
             f"{', '.join(datasets) if self._options.files else 'the shipped text'} is estimated to take "
-            f"{human_duration(estimate_seconds(settings, chunks, self._threads))} on {plural(self._threads, 'thread')}."
+            f"{human_duration(estimate_seconds(settings, chunks, self._threads))} "
+            f"on {plural(self._threads, 'thread')}."
         )
         entries = (
             {}
             if dry_run
             else collect(settings, family.graph, chunks, self._threads, process_output, self._reporter)
         )
-        return Imatrix(entries, datasets, len(chunks), self._options.chunk_size, fingerprint(model))
+        return Imatrix(entries, datasets, len(chunks), size, fingerprint(model))
 
-    def _cut(self, model: Model) -> list[list[int]]:
-        from ggufkit.corpus.chunks import SHIPPED_TOKENS, cut_chunks
+    def _chunk_size(self, model: Model) -> int:
+        from ggufkit.corpus.chunks import longest_chunk
+
+        size, longest = self._options.chunk_size, longest_chunk(model)
+        if size <= longest:
+            return size
+        if "position_embd.weight" in model.tensors:
+            self._reporter.note(f"Chunks are cut to {longest:,} tokens: the model has no positions beyond.")
+            return longest
+        self._reporter.warn(f"Chunks of {size:,} tokens exceed the model's context of {longest:,}.")
+        return size
+
+    def _cut(self, model: Model, size: int) -> list[list[int]]:
+        from ggufkit.corpus.chunks import SHIPPED_TOKENS, cut_chunks, frame_of
         from ggufkit.vocab.tokenizer import load_tokenizer
 
-        options, limit = self._options, self._options.chunks
+        options, limit, tokenizer = self._options, self._options.chunks, load_tokenizer(model.metadata)
         if limit is None and not options.files:
-            limit = max(1, SHIPPED_TOKENS // options.chunk_size)
-        if options.chunk_size > (context := model.layer_setting("context_length")):
-            self._reporter.warn(
-                f"Chunks of {options.chunk_size:,} tokens exceed the model's context of {context:,}."
-            )
+            limit = max(1, SHIPPED_TOKENS // size)
         return cut_chunks(
             self._texts,
-            load_tokenizer(model.metadata),
+            tokenizer,
             self._reporter,
-            size=options.chunk_size,
+            size=size,
             first=options.from_chunk,
             limit=None if limit == -1 else limit,
             parse_special=options.parse_special,
+            frame=frame_of(model, tokenizer),
         )

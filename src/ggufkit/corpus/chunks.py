@@ -1,10 +1,12 @@
-"""Text as chunks of token ids, cut as llama-imatrix cuts it."""
+"""Text as chunks of token ids, cut as llama-imatrix cuts it, and framed for the models that it cannot run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ggufkit.corpus import shipped
+from ggufkit.format.model import Model
+from ggufkit.forward.graph import encoder_length
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.text import read_text
@@ -19,6 +21,43 @@ _FEW_TOKENS = 1024  # llama-imatrix refuses less than this at its default chunk 
 class Text:
     name: str  # without folders: it is recorded in files that get published
     content: str
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The tokens that a model with an encoder always sees around a text.
+
+    With a `decoder_start`, the first half of a chunk is the encoder's, and the decoder continues the text.
+    """
+
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+    decoder_start: int | None = None
+
+    def __len__(self) -> int:
+        return len(self.before) + len(self.after) + (self.decoder_start is not None)
+
+    def around(self, ids: Sequence[int]) -> list[int]:
+        if self.decoder_start is None:
+            return [*self.before, *ids, *self.after]
+        cut = max(encoder_length(len(ids) + len(self)) - len(self.before) - len(self.after), 0)
+        return [*self.before, *ids[:cut], *self.after, self.decoder_start, *ids[cut:]]
+
+
+def frame_of(model: Model, tokenizer: Tokenizer) -> Frame | None:
+    """None for a decoder, which reads a text from wherever it is cut."""
+    if model.purpose == "decoder":
+        return None
+    added = tuple(tokenizer.encode(""))
+    before, after = added[: tokenizer.adds_bos], added[tokenizer.adds_bos :]
+    if model.purpose == "embedding":
+        return Frame(before, after)
+    return Frame(before, after, model.layer_setting("decoder_start_token_id", tokenizer.bos_id or 0))
+
+
+def longest_chunk(model: Model) -> int:
+    """The tokens that fit the model's context. An encoder and its decoder each have one."""
+    return model.layer_setting("context_length") * (2 if model.purpose == "encoder-decoder" else 1)
 
 
 def read_texts(paths: Sequence[Path], reporter: Reporter, encoding: str | None) -> list[Text]:
@@ -43,27 +82,37 @@ def cut_chunks(
     first: int = 0,
     limit: int | None = None,
     parse_special: bool = False,
+    frame: Frame | None = None,
 ) -> list[list[int]]:
-    """Whole chunks of `size` tokens. Several texts take turns, so that a limit draws on all of them."""
+    """Whole chunks of `size` tokens, frame included. Texts take turns, so that a limit draws on each."""
+    if (step := size - len(frame or ())) < 1:
+        raise GgufkitError(
+            f"Chunks of {size} tokens leave no room for text beside this model's special tokens.", usage=True
+        )
     streams = [
-        tokenizer.encode(text.content, add_special=True, parse_special=parse_special) for text in texts
+        tokenizer.encode(text.content, add_special=frame is None, parse_special=parse_special)
+        for text in texts
     ]
     # A text shorter than one chunk is used as it is, rather than dropped.
     starts = sorted(
-        (at, index) for index, ids in enumerate(streams) for at in range(0, max(len(ids) - size, 0) + 1, size)
+        (at, index) for index, ids in enumerate(streams) for at in range(0, max(len(ids) - step, 0) + 1, step)
     )
-    chunks = [streams[index][at : at + size] for at, index in starts if streams[index]]
+    chunks = [streams[index][at : at + step] for at, index in starts if streams[index]]
     if first >= len(chunks):
         raise GgufkitError(
-            f"The text has only {plural(len(chunks), 'chunk')} of {size} tokens, so there is no chunk {first}."
+            f"The text has only {plural(len(chunks), 'chunk')} of {size} tokens, "
+            f"so there is no chunk {first}."
         )
     chunks = chunks[first:]
     if limit is not None and limit > len(chunks):
         reporter.note(f"The text has only {plural(len(chunks), 'chunk')} to use, not {limit:,}.")
     if (tokens := sum(map(len, chunks))) < _FEW_TOKENS:
         reporter.warn(
-            f"The text gives only {plural(tokens, 'token')}, which is too few for a dependable matrix. Use more text."
+            f"The text gives only {plural(tokens, 'token')}, which is too few for a dependable matrix. "
+            "Use more text."
         )
+    if frame is not None:
+        return [frame.around(chunk) for chunk in chunks[:limit]]
     if tokenizer.adds_bos and tokenizer.bos_id is not None:
         for chunk in chunks:
             chunk[0] = tokenizer.bos_id

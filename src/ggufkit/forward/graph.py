@@ -17,9 +17,14 @@ if TYPE_CHECKING:
 Step = Callable[["Ops", "Tensor"], "Tensor"]
 
 
+def encoder_length(tokens: int) -> int:
+    """An encoder-decoder's chunk is the encoder's input, of this length, and then the decoder's."""
+    return (tokens + 1) // 2
+
+
 @dataclass(frozen=True)
 class Stack:
-    """`enter` and `leave` read tensors by their full names, and each step of `layer` by names under `prefix`."""
+    """`enter` and `leave` read tensors by their full names, and the steps of `layer` under `prefix`."""
 
     enter: Step
     layer: tuple[Step, ...]
@@ -41,6 +46,7 @@ class Stage:
 class Graph:
     stacks: tuple[Stack, ...]
     head: Step
+    not_in_body: tuple[str, ...] = ("output.",)  # how the names start of tensors that no stack has to read
 
     def body(self, settings: Settings) -> Iterator[Stage]:
         """Every step before the head."""

@@ -18,8 +18,6 @@ from ggufkit.forward.weights import Weights
 from ggufkit.runtime.errors import GgufkitError, listing
 from ggufkit.runtime.threads import in_order
 
-_HEAD_PREFIX = "output."
-
 
 @dataclass(frozen=True)
 class Measurement:
@@ -49,6 +47,7 @@ class Runner:
     def __init__(self, settings: Settings, graph: Graph, threads: int) -> None:
         self._stages = list(graph.body(settings))
         self._head = Stage(graph.head, "", settings)
+        self._not_in_body = graph.not_in_body
         self._threads = threads
         self._weights = Weights(settings.model)
 
@@ -69,7 +68,10 @@ class Runner:
     def outputs(
         self, chunks: Sequence[Sequence[int]], advance: Callable[[int], None] | None = None
     ) -> list[np.ndarray]:
-        """The head's output for each chunk: a language model's logits, [tokens, vocabulary]."""
+        """The head's output for each chunk: a language model's logits, [tokens, vocabulary].
+
+        An encoder-decoder has rows for the decoder's tokens only, and an embedding model's are pooled.
+        """
         return [state.numpy() for state in self._run([*self._stages, self._head], chunks, None, advance)]
 
     def _run(
@@ -86,7 +88,7 @@ class Runner:
         with chunk_workers(self._threads, len(chunks)) as pool:
             for stage in stages:
                 self._take_step(pool, stage, chunks, observer, advance if stage.prefix else None)
-        if unread := sorted(name for name in self._weights.unread if not name.startswith(_HEAD_PREFIX)):
+        if unread := sorted(name for name in self._weights.unread if not name.startswith(self._not_in_body)):
             raise GgufkitError(f"The model has tensors that its forward pass never reads: {listing(unread)}.")
         return [chunk.state for chunk in chunks]
 

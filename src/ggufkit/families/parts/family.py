@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any, Protocol
 
 from ggufkit.format.metadata import Value
@@ -50,14 +51,18 @@ class Weight:
         expected = tuple(
             int(size) if size.isdigit() else getattr(settings, size) for size in self.shape.split()
         )
-        if tensor.shape == expected:
+        # llama.cpp ignores outer dimensions of one, and drops them from the files that it writes.
+        if all(a == b for a, b in zip_longest(tensor.shape, expected, fillvalue=1)):
             return None
-        return f"{tensor.name} has the shape {list(tensor.shape[::-1])}, and the settings give {list(expected[::-1])}"
+        return (
+            f"{tensor.name} has the shape {list(tensor.shape[::-1])}, "
+            f"and the settings give {list(expected[::-1])}"
+        )
 
 
 @dataclass(frozen=True)
 class Description:
-    """What a config becomes: keys under the architecture's prefix, tensors computed from it, and keys in full."""
+    """A config as keys under the architecture's prefix, tensors computed from it, and keys in full."""
 
     settings: Mapping[str, Value]
     tensors: tuple[Tensor, ...] = ()

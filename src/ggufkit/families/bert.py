@@ -1,0 +1,174 @@
+"""BERT and XLM-RoBERTa, as embedding models."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from gguf import PoolingType
+
+from ggufkit.families.parts.decoder import require_activation
+from ggufkit.families.parts.family import Assembly, Description, Family, Stored, Weight
+from ggufkit.families.parts.pooling import MODULES, POOLING_FILES, pool, read_pooling
+from ggufkit.families.parts.transforms import row_slice
+from ggufkit.families.t5 import GELU
+from ggufkit.format.metadata import ValueType, boolean, f32, u32
+from ggufkit.format.model import Tensor as StoredTensor
+from ggufkit.forward.graph import Graph, Stack
+from ggufkit.forward.settings import Settings
+from ggufkit.runtime.progress import Reporter
+from ggufkit.sources.config import Config
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ggufkit.forward.ops import Ops
+
+TOKEN_TYPES = "tokenizer.ggml.token_type_count"
+# RoBERTa counts positions from after its padding id and llama.cpp from 0, so those rows go. This records it.
+DROPPED_POSITIONS = "dropped_position_count"
+
+
+class BertSettings(Settings):
+    @property
+    def token_types(self) -> int:
+        return self.model.metadata.scalar(TOKEN_TYPES, int)
+
+    @property
+    def labels(self) -> int:
+        key = self.key("classifier.output_labels")
+        return len(self.model.metadata.array(key, ValueType.STRING)) if key in self.model.metadata else 1
+
+
+def drop_positions(table: StoredTensor, settings: BertSettings) -> StoredTensor:
+    dropped = settings.count(DROPPED_POSITIONS, 0)
+    return row_slice(table, dropped, table.row_count - dropped)
+
+
+def norm_weights(name: str, module: str) -> dict[str, Weight]:
+    def new_or_old(new: str, old: str) -> Assembly:
+        def assemble(stored: Stored, settings: BertSettings) -> StoredTensor:
+            return stored.take(f"{module}.LayerNorm.{old if f'{module}.LayerNorm.{old}' in stored else new}")
+
+        return assemble
+
+    return {
+        f"{name}.weight": Weight(new_or_old("weight", "gamma"), "width"),
+        f"{name}.bias": Weight(new_or_old("bias", "beta"), "width"),
+    }
+
+
+def linear_weights(
+    name: str, module: str, inputs: str = "width", outputs: str = "width"
+) -> dict[str, Weight]:
+    return {
+        f"blk.{{n}}.{name}.weight": Weight(f"encoder.layer.{{n}}.{module}.weight", f"{inputs} {outputs}"),
+        f"blk.{{n}}.{name}.bias": Weight(f"encoder.layer.{{n}}.{module}.bias", outputs),
+    }
+
+
+WEIGHTS = {
+    "token_embd.weight": Weight("embeddings.word_embeddings.weight", "width vocabulary"),
+    "token_types.weight": Weight(
+        "embeddings.token_type_embeddings.weight", "width token_types", float32=True
+    ),
+    "position_embd.weight": Weight(
+        "embeddings.position_embeddings.weight", "width context", drop_positions, float32=True
+    ),
+    **norm_weights("token_embd_norm", "embeddings"),
+    **linear_weights("attn_q", "attention.self.query"),
+    **linear_weights("attn_k", "attention.self.key"),
+    **linear_weights("attn_v", "attention.self.value"),
+    **linear_weights("attn_output", "attention.output.dense"),
+    **norm_weights("blk.{n}.attn_output_norm", "encoder.layer.{n}.attention.output"),
+    **linear_weights("ffn_up", "intermediate.dense", outputs="feed_forward"),
+    **linear_weights("ffn_down", "output.dense", inputs="feed_forward"),
+    **norm_weights("blk.{n}.layer_output_norm", "encoder.layer.{n}.output"),
+    # The classifier of a reranker from llama.cpp's converter.
+    "cls.weight": Weight(None, "width width", optional=True),
+    "cls.bias": Weight(None, "width", optional=True),
+    "cls.output.weight": Weight(None, "width labels", optional=True),
+    "cls.output.bias": Weight(None, "labels", optional=True),
+}
+
+
+def describe_bert(config: Config, reporter: Reporter, dropped_positions: int = 0) -> Description:
+    require_activation(config, "hidden_act", GELU)
+    if (positions := config.text("position_embedding_type", "absolute")) != "absolute":
+        raise config.unsupported(f"{positions} position embeddings")
+    if config.flag("is_decoder", False):
+        raise config.unsupported("a decoder (is_decoder)")
+    if (pooling := read_pooling(config.path.parent, reporter)) is None:
+        reporter.note(
+            f"No {MODULES} names a pooling, so the file asks for the mean of the tokens, as "
+            "sentence-transformers would. llama.cpp's --pooling chooses another."
+        )
+    settings = {
+        "block_count": u32(config.count("num_hidden_layers")),
+        "context_length": u32(max(config.count("max_position_embeddings") - dropped_positions, 0)),
+        "embedding_length": u32(config.count("hidden_size")),
+        "feed_forward_length": u32(config.count("intermediate_size")),
+        "attention.head_count": u32(config.count("num_attention_heads")),
+        "attention.layer_norm_epsilon": f32(config.real("layer_norm_eps")),
+        "attention.causal": boolean(False),
+        "pooling_type": u32(pooling or PoolingType.MEAN),
+    }
+    return Description(settings, other_keys={TOKEN_TYPES: u32(config.count("type_vocab_size"))})
+
+
+def describe_roberta(config: Config, reporter: Reporter) -> Description:
+    dropped = max(int(config.real("pad_token_id", 1)) + 1, 0)
+    return describe_bert(config, reporter, dropped).plus({DROPPED_POSITIONS: u32(dropped)})
+
+
+def embed(m: Ops, ids: Tensor) -> Tensor:
+    """llama.cpp gives every token the first type."""
+    x = m.embed("token_embd", ids) + m.embed("token_types", ids.new_zeros(1))
+    return m.layer_norm("token_embd_norm", x + m.tensor("position_embd")[: len(ids)])
+
+
+def attention(m: Ops, x: Tensor) -> Tensor:
+    return m.layer_norm("attn_output_norm", x + m.linear("attn_output", m.attend(*m.qkv(x), causal=False)))
+
+
+def feed_forward(m: Ops, x: Tensor) -> Tensor:
+    return m.layer_norm("layer_output_norm", x + m.linear("ffn_down", m.gelu(m.linear("ffn_up", x))))
+
+
+def pooled(m: Ops, x: Tensor) -> Tensor:
+    return pool(x, m.settings.count("pooling_type", 0))
+
+
+BERT = Family(
+    architecture="bert",
+    model_type="bert",
+    classes=("BertModel", "BertForMaskedLM", "BertForPreTraining"),
+    weights=WEIGHTS,
+    describe=describe_bert,
+    graph=Graph((Stack(embed, (attention, feed_forward), lambda m, x: x),), pooled, not_in_body=("cls.",)),
+    settings=BertSettings,
+    config_defaults={
+        "hidden_size": 768,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 12,
+        "max_position_embeddings": 512,
+        "type_vocab_size": 2,
+        "layer_norm_eps": 1e-12,
+    },
+    body_prefix="bert.",
+    buffers=(r"embeddings\.(position_ids|token_type_ids)$",),
+    left_out={
+        r"^(cls\.predictions|lm_head)\.": "the masked-language-model head",
+        r"^cls\.seq_relationship\.": "the next-sentence head",
+        r"\bpooler\.dense\.": "the pooler layer, which sentence-transformers does not use",
+    },
+    extra_files=POOLING_FILES,
+)
+XLM_ROBERTA = replace(
+    BERT,
+    model_type="xlm-roberta",
+    classes=("XLMRobertaModel", "XLMRobertaForMaskedLM"),
+    describe=describe_roberta,
+    body_prefix="roberta.",
+)

@@ -1,0 +1,80 @@
+"""How sentence-transformers makes one embedding of a text's tokens, as far as GGUF can state it."""
+
+import json
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from gguf import PoolingType
+
+from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.progress import Reporter
+from ggufkit.runtime.text import read_bytes, read_json_object
+from ggufkit.sources.config import Config
+
+Rows = TypeVar("Rows")
+
+MODULES = "modules.json"
+POOLING_FILES = (MODULES, "*/config.json")
+_MODES = {"mean": PoolingType.MEAN, "cls": PoolingType.CLS, "lasttoken": PoolingType.LAST}
+_FLAG = "pooling_mode_"
+# llama.cpp's programs normalise unless told not to, so no key is needed for that.
+_HARMLESS_MODULES = ("Transformer", "Pooling", "Normalize", "Dropout")
+_WAY_OUT = "llama.cpp would give other embeddings. To convert it all the same and do that step yourself, "
+
+
+def read_pooling(folder: Path, reporter: Reporter) -> PoolingType | None:
+    """None if the checkpoint does not say. Steps that llama.cpp cannot take are refused."""
+    path, pooling = folder / MODULES, None
+    for module in _read_modules(path):
+        kind = module.text("type").rpartition(".")[2]
+        if kind not in _HARMLESS_MODULES:
+            raise GgufkitError(
+                f"{path} has a {kind} module, which GGUF cannot state for this family.",
+                f"{_WAY_OUT}remove it from {MODULES}.",
+            )
+        if kind == "Pooling":
+            config = folder / module.text("path", "") / "config.json"
+            pooling = _mode(Config(config, read_json_object(config)), reporter)
+    return pooling
+
+
+def pool(states: Rows, pooling: int) -> Rows:
+    """[tokens, width] as [1, width], for numpy and torch alike. Without pooling, every row is kept."""
+    rows: Any = states
+    if pooling == PoolingType.MEAN:
+        return cast(Rows, rows.mean(0)[None])
+    chosen: dict[int, slice] = {PoolingType.CLS: slice(1), PoolingType.LAST: slice(-1, None)}
+    return cast(Rows, rows[chosen.get(pooling, slice(None))])
+
+
+def _read_modules(path: Path) -> list[Config]:
+    if not path.is_file():
+        return []
+    try:
+        modules = json.loads(read_bytes(path))
+    except (ValueError, RecursionError) as error:
+        raise GgufkitError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(modules, list) or not all(isinstance(module, dict) for module in modules):
+        raise GgufkitError(f"{path} is not a list of modules.")
+    return [Config(path, module) for module in modules]
+
+
+def _mode(config: Config, reporter: Reporter) -> PoolingType:
+    flagged = [
+        key.removeprefix(_FLAG).removesuffix("_tokens").removesuffix("_token")
+        for key in config.fields
+        if key.startswith(_FLAG) and config.flag(key, False)
+    ]
+    modes = config.texts("pooling_mode") or flagged or ["mean"]
+    if len(modes) > 1 or modes[0] not in _MODES:
+        raise GgufkitError(
+            f"{config.path} asks for {' and '.join(modes)} pooling, and GGUF can state only one of "
+            f"{', '.join(_MODES)}.",
+            f"{_WAY_OUT}remove Pooling from {MODULES}, and run llama.cpp with --pooling none.",
+        )
+    if modes == ["mean"] and not config.flag("include_prompt", True):
+        reporter.warn(
+            f"{config.path} leaves a prompt's tokens out of the mean, and llama.cpp does not. "
+            "Embeddings of texts with a prompt will differ."
+        )
+    return _MODES[modes[0]]

@@ -1,0 +1,250 @@
+"""T5 and Flan-T5: an encoder, and a decoder that attends to the encoder's output."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ggufkit.families.parts.decoder import TANH_GELU, head
+from ggufkit.families.parts.family import Assembly, Description, Family, Stored, Weight
+from ggufkit.families.parts.transforms import computed
+from ggufkit.format.metadata import f32, u32
+from ggufkit.format.model import Bytes
+from ggufkit.format.model import Tensor as StoredTensor
+from ggufkit.forward.graph import Graph, Stack, encoder_length
+from ggufkit.forward.settings import Settings
+from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.progress import Reporter
+from ggufkit.sources.config import Config
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ggufkit.forward.ops import Ops
+
+MAX_DISTANCE = 128  # of relative positions, which llama.cpp fixes
+GELU = ("gelu", *TANH_GELU)  # the exact one is within 0.0005 of the approximation that llama.cpp runs
+# llama.cpp has no key for the scale before a tied head, so it is folded into the last norm. This records it.
+FOLDED_SCALE = "folded_logit_scale"
+
+
+class T5Settings(Settings):
+    @property
+    def buckets(self) -> int:
+        return self.count("attention.relative_buckets_count")
+
+    @property
+    def attention_scale(self) -> float:
+        return 1.0
+
+
+def shared_embedding(stored: Stored, settings: T5Settings) -> StoredTensor:
+    """A checkpoint may hold it under any or all of these names. Copies are compared as they are read."""
+    names = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
+    first, *copies = [stored.take(name) for name in names if name in stored] or [
+        stored.take("lm_head.weight" if settings.real(FOLDED_SCALE, 0.0) else names[0])
+    ]
+
+    def read(start: int, stop: int) -> Bytes:
+        for copy in copies:
+            if copy.shape != first.shape or not np.array_equal(
+                copy.values(start, stop), first.values(start, stop), equal_nan=True
+            ):
+                raise GgufkitError(
+                    f"The checkpoint's {copy.name} differs from {first.name}.",
+                    "llama.cpp has one embedding for encoder and decoder, so it would run another model.",
+                )
+        return first.read(start, stop)
+
+    return replace(first, read=read)
+
+
+def fold_scale(norm: StoredTensor, settings: T5Settings) -> StoredTensor:
+    return computed(norm, lambda values: values * settings.real(FOLDED_SCALE, 1.0))
+
+
+def up_matrix(dense: str) -> Assembly:
+    def assemble(stored: Stored, settings: T5Settings) -> StoredTensor:
+        if f"{dense}.wi_0.weight" not in stored and f"{dense}.wi_1.weight" not in stored:
+            return stored.take(f"{dense}.wi.weight")
+        stored.take(f"{dense}.wi_0.weight")  # without its gate, llama.cpp would run the layer with ReLU
+        return stored.take(f"{dense}.wi_1.weight")
+
+    return assemble
+
+
+def attention_weights(name: str, layer: str, module: str) -> dict[str, Weight]:
+    return {
+        f"{name}_norm.weight": Weight(f"{layer}.layer_norm.weight", "width"),
+        **{
+            f"{name}_{part}.weight": Weight(f"{layer}.{module}.{part}.weight", "width q_width")
+            for part in "qkv"
+        },
+        f"{name}_o.weight": Weight(f"{layer}.{module}.o.weight", "q_width width"),
+    }
+
+
+def feed_forward_weights(block: str, layer: str) -> dict[str, Weight]:
+    dense = f"{layer}.DenseReluDense"
+    return {
+        f"{block}.ffn_norm.weight": Weight(f"{layer}.layer_norm.weight", "width"),
+        f"{block}.ffn_gate.weight": Weight(f"{dense}.wi_0.weight", "width feed_forward", optional=True),
+        f"{block}.ffn_up.weight": Weight(up_matrix(dense), "width feed_forward"),
+        f"{block}.ffn_down.weight": Weight(f"{dense}.wo.weight", "feed_forward width"),
+    }
+
+
+def position_weights(stack: str, source: str) -> dict[str, Weight]:
+    """The first layer's biases serve every layer that has none. Only llama.cpp's UMT5 files have more."""
+    first = f"{source}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+    return {
+        f"{stack}.blk.0.attn_rel_b.weight": Weight(first, "heads buckets", float32=True),
+        f"{stack}.blk.{{n}}.attn_rel_b.weight": Weight(
+            None, "heads buckets", optional=True, when=lambda settings: settings.layer > 0
+        ),
+    }
+
+
+UNUSED_BIAS = (
+    "dec.blk.0.cross_attn_rel_b.weight"  # of the first checkpoints, which llama.cpp's converter keeps
+)
+WEIGHTS = {
+    "token_embd.weight": Weight(shared_embedding, "width vocabulary"),
+    "output.weight": Weight("lm_head.weight", "width vocabulary", optional=True),
+    "enc.output_norm.weight": Weight("encoder.final_layer_norm.weight", "width"),
+    "dec.output_norm.weight": Weight("decoder.final_layer_norm.weight", "width", fold_scale),
+    UNUSED_BIAS: Weight(None, "heads buckets", optional=True),
+    **position_weights("enc", "encoder"),
+    **attention_weights("enc.blk.{n}.attn", "encoder.block.{n}.layer.0", "SelfAttention"),
+    **feed_forward_weights("enc.blk.{n}", "encoder.block.{n}.layer.1"),
+    **position_weights("dec", "decoder"),
+    **attention_weights("dec.blk.{n}.attn", "decoder.block.{n}.layer.0", "SelfAttention"),
+    **attention_weights("dec.blk.{n}.cross_attn", "decoder.block.{n}.layer.1", "EncDecAttention"),
+    **feed_forward_weights("dec.blk.{n}", "decoder.block.{n}.layer.2"),
+}
+
+
+def require_known_activation(config: Config) -> None:
+    """llama.cpp goes by the tensors: GELU with a gate, and ReLU without."""
+    kind = config.text("feed_forward_proj", "relu")
+    gated = config.flag("is_gated_act", kind.startswith("gated-"))
+    for activation in (kind.removeprefix("gated-"), config.text("dense_act_fn", kind.removeprefix("gated-"))):
+        if activation not in (GELU if gated else ("relu",)):
+            raise config.unsupported(f"the activation '{'gated-' * gated}{activation}'")
+
+
+def describe(config: Config, reporter: Reporter) -> Description:
+    require_known_activation(config)
+    if (distance := config.count("relative_attention_max_distance", MAX_DISTANCE)) != MAX_DISTANCE:
+        raise config.unsupported(f"a relative_attention_max_distance of {distance}, not {MAX_DISTANCE}")
+    width, layers = config.count("d_model"), config.count("num_layers")
+    epsilon = f32(config.real("layer_norm_epsilon"))
+    settings = {
+        "block_count": u32(layers),
+        "decoder_block_count": u32(config.count("num_decoder_layers", layers)),
+        "context_length": u32(config.count("n_positions", 512)),
+        "embedding_length": u32(width),
+        "feed_forward_length": u32(config.count("d_ff")),
+        "attention.head_count": u32(config.count("num_heads")),
+        "attention.key_length": u32(config.count("d_kv")),
+        "attention.value_length": u32(config.count("d_kv")),
+        "attention.relative_buckets_count": u32(config.count("relative_attention_num_buckets")),
+        "attention.layer_norm_epsilon": epsilon,
+        "attention.layer_norm_rms_epsilon": epsilon,
+        "decoder_start_token_id": u32(
+            int(config.real("decoder_start_token_id", config.real("pad_token_id", 0)))
+        ),
+    }
+    # transformers 5 saves every T5 as tied, and says apart whether the output is scaled.
+    if config.flag("scale_decoder_outputs", config.flag("tie_word_embeddings", True)):
+        settings[FOLDED_SCALE] = f32(width**-0.5)
+    return Description(settings)
+
+
+@lru_cache(maxsize=4)
+def position_buckets(tokens: int, buckets: int, causal: bool) -> np.ndarray:
+    """[query, key]. Near distances have a bucket each, and far ones share ever wider buckets.
+
+    An encoder keeps the second half of its buckets for keys that come after the query.
+    """
+    ago = np.arange(tokens)[:, None] - np.arange(tokens)
+    each_way = buckets if causal else buckets // 2
+    near = each_way // 2
+    starts = near * (MAX_DISTANCE / near) ** (np.arange(each_way - near) / (each_way - near))
+    edges = np.concatenate([np.arange(near), starts - 1e-6])
+    bucket = np.searchsorted(edges, np.abs(ago), side="right") - 1
+    return bucket if causal else bucket + each_way * (ago < 0)
+
+
+def self_attention(m: Ops, x: Tensor) -> Tensor:
+    stack = m.prefix.partition(".")[0]
+    biases = (m if m.has("attn_rel_b") else replace(m, prefix=f"{stack}.blk.0.")).tensor("attn_rel_b")
+    bias = biases.T[:, position_buckets(len(x), len(biases), stack == "dec")]
+    q, k, v = m.qkv(m.rms_norm("attn_norm", x))
+    return x + m.linear(
+        "attn_o", m.attend(q, k, v, causal=stack == "dec", adjust=lambda scores: scores + bias)
+    )
+
+
+def cross_attention(m: Ops, x: Tensor) -> Tensor:
+    q = m.heads(m.linear("cross_attn_q", m.rms_norm("cross_attn_norm", x)))
+    k, v = (m.heads(m.linear(name, m.carried["encoded"])) for name in ("cross_attn_k", "cross_attn_v"))
+    return x + m.linear("cross_attn_o", m.attend(q, k, v, causal=False))
+
+
+def feed_forward(m: Ops, x: Tensor) -> Tensor:
+    normed = m.rms_norm("ffn_norm", x)
+    up = m.linear("ffn_up", normed)
+    return x + m.linear(
+        "ffn_down", m.gelu(m.linear("ffn_gate", normed)) * up if m.has("ffn_gate") else up.relu_()
+    )
+
+
+def enter_encoder(m: Ops, ids: Tensor) -> Tensor:
+    return m.embed("token_embd", ids[: encoder_length(len(ids))])
+
+
+def leave_encoder(m: Ops, x: Tensor) -> Tensor:
+    return m.rms_norm("enc.output_norm", x)
+
+
+def enter_decoder(m: Ops, encoded: Tensor) -> Tensor:
+    m.carried["encoded"] = encoded
+    return m.embed("token_embd", m.carried["ids"][len(encoded) :])
+
+
+def leave_decoder(m: Ops, x: Tensor) -> Tensor:
+    return m.rms_norm("dec.output_norm", x)
+
+
+ENCODER = Stack(enter_encoder, (self_attention, feed_forward), leave_encoder, "enc.blk")
+DECODER = Stack(
+    enter_decoder,
+    (self_attention, cross_attention, feed_forward),
+    leave_decoder,
+    "dec.blk",
+    depth=lambda settings: settings.count("decoder_block_count", settings.layers),
+)
+T5 = Family(
+    architecture="t5",
+    model_type="t5",
+    classes=("T5ForConditionalGeneration", "T5WithLMHeadModel", "T5Model"),
+    weights=WEIGHTS,
+    describe=describe,
+    graph=Graph((ENCODER, DECODER), head, not_in_body=("output.", UNUSED_BIAS)),
+    settings=T5Settings,
+    config_defaults={
+        "d_model": 512,
+        "d_kv": 64,
+        "d_ff": 2048,
+        "num_layers": 6,
+        "num_heads": 8,
+        "relative_attention_num_buckets": 32,
+        "layer_norm_epsilon": 1e-6,
+        "tie_word_embeddings": True,
+    },
+    buffers=(r"EncDecAttention\.relative_attention_bias\.weight$",),
+)
