@@ -67,8 +67,7 @@ VARIANTS = {
     "ministral3-defaults": ("ministral3", {}),
     "ministral3-attention-factor": ("ministral3", {"rope_parameters": YARN | {"attention_factor": 1.4}}),
     "exaone4-defaults": ("exaone4", {}),
-    "exaone4-32b": ("exaone4", HYBRID),
-    "exaone4-other-period": ("exaone4", HYBRID | {"sliding_window_pattern": 3}),
+    "exaone4-hybrid": ("exaone4", HYBRID | {"sliding_window_pattern": 3}),
 }
 
 

@@ -111,7 +111,7 @@ def _llama3_divisors(rope: Config, speeds: np.ndarray, original_context: int) ->
     """Pairs that turn seldom in the original context slow down by the factor, and quick ones not at all."""
     turns = speeds * original_context / (2 * math.pi)
     bounds = rope.real("low_freq_factor", 1.0), rope.real("high_freq_factor", 4.0)
-    return 1 / np.asarray(np.interp(turns, bounds, (1 / rope.real("factor"), 1)))
+    return np.asarray(1 / np.interp(turns, bounds, (1 / rope.real("factor"), 1)))
 
 
 def _longrope_divisors(rope: Config, which: str, length: int) -> Tensor:
