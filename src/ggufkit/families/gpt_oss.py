@@ -15,7 +15,7 @@ from ggufkit.families.parts.rope_config import RopeSupport, describe_rope, rope_
 from ggufkit.families.parts.transforms import alternate_rows, reordered_columns, transposed
 from ggufkit.families.parts.windows import describe_period, sliding_layers
 from ggufkit.format import model
-from ggufkit.format.metadata import u32
+from ggufkit.format.metadata import Value, u32
 from ggufkit.forward.rope import frequencies
 from ggufkit.forward.settings import YARN_FAST_TURNS, YARN_SLOW_TURNS, Rope, Settings
 from ggufkit.runtime.progress import Reporter
@@ -115,6 +115,14 @@ def _warn_of_rounded_ramp(rope: Config, length: int, reporter: Reporter) -> None
     )
 
 
+def _describe_windows(config: Config) -> dict[str, Value]:
+    sliding, context = sliding_layers(config, _PERIOD), config.count("max_position_embeddings")
+    if not any(sliding):  # llama.cpp aborts without a sliding layer, so some slide over the whole context
+        return {"attention.sliding_window": u32(context)}
+    window = u32(config.count("sliding_window", context))
+    return {"attention.sliding_window": window, **describe_period(config, sliding, _PERIOD)}
+
+
 def describe(config: Config, reporter: Reporter) -> Description:
     for field, fixed in (("swiglu_alpha", _SHARPNESS), ("swiglu_limit", _LIMIT)):
         if config.real(field, fixed) != fixed:
@@ -126,12 +134,9 @@ def describe(config: Config, reporter: Reporter) -> Description:
     head_length = decoder.head_length_of(config)
     settings = {
         **describe_rope(config, head_length, RopeSupport(rounds_ramp=True)).settings,
-        **describe_period(config, sliding_layers(config, _PERIOD), _PERIOD),
+        **_describe_windows(config),
         **experts.describe_experts(config),
         "expert_feed_forward_length": u32(config.count("intermediate_size")),
-        "attention.sliding_window": u32(
-            config.count("sliding_window", config.count("max_position_embeddings"))
-        ),
     }
     _warn_of_rounded_ramp(rope_fields(config), head_length, reporter)
     return decoder.describe_shape(config).plus(settings)

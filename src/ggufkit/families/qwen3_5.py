@@ -16,6 +16,7 @@ from ggufkit.families.parts.linear_attention import (
 )
 from ggufkit.families.parts.rope_config import RopeSupport, rope_fields
 from ggufkit.families.parts.transforms import plus_one
+from ggufkit.families.parts.windows import FULL
 from ggufkit.format.metadata import Value, ValueType, numbers, u32
 from ggufkit.forward.graph import Graph, Step
 from ggufkit.runtime.progress import Reporter
@@ -91,13 +92,15 @@ EXPERTS = {
 
 
 def _full_attention_interval(config: Config) -> int:
-    stated, layers = config.count("full_attention_interval", _INTERVAL), config.count("num_hidden_layers")
-    if not (kinds := config.texts("layer_types")):
-        return stated
-    for interval in (stated, *range(1, layers + 2)):
-        if kinds == ["linear_attention" if (n + 1) % interval else "full_attention" for n in range(layers)]:
-            return interval
-    raise config.unsupported("layer_types in which full attention does not come at a fixed interval")
+    layers, kinds = config.count("num_hidden_layers"), config.texts("layer_types")
+    interval = config.count("full_attention_interval", _INTERVAL)
+    if kinds:
+        interval = [*kinds, FULL].index(FULL) + 1
+        if kinds != ["linear_attention" if (n + 1) % interval else FULL for n in range(layers)]:
+            raise config.unsupported("layer_types in which full attention does not come at a fixed interval")
+    if not 1 < interval <= layers:  # llama.cpp aborts
+        raise config.unsupported("layers that are all linear or all full attention")
+    return interval
 
 
 def _position_sections(config: Config, pairs: int, reporter: Reporter) -> Value:

@@ -121,7 +121,7 @@ def _describe_heads(config: Config, sliding: list[bool]) -> Description:
     lengths = {slides: layer.count("head_dim") for slides, layer in zip(sliding, layers, strict=True)}
     if [lengths[slides] for slides in sliding] != [layer.count("head_dim") for layer in layers]:
         raise config.unsupported("a head_dim that differs between layers of one type")
-    full_length, sliding_length = lengths[False], lengths.get(True, lengths[False])
+    full_length, sliding_length = lengths[False], lengths[True]
     if "rope_parameters" not in config:
         config = replace(config, fields={**config.fields, "rope_parameters": _USUAL_ROPE})
     full = describe_rope(config, full_length, RopeSupport(("proportional", "linear")), FULL)
@@ -166,6 +166,8 @@ def describe_gemma4(config: Config, reporter: Reporter) -> Description:
     if config.flag("attention_bias", False):
         raise config.unsupported("biases in attention")
     sliding = [*sliding_layers(config, _PERIOD)[:-1], False]  # transformers makes the last layer a full one
+    if not any(sliding):  # llama.cpp aborts
+        raise config.unsupported("layer_types without a sliding layer")
     heads = _describe_heads(config, sliding)
     settings = {
         **decoder.describe_shape(config).settings,
