@@ -20,7 +20,8 @@ from ggufkit.sources.lora.updates import (
 )
 
 _CONV1D_MODELS = ("gpt2", "openai-gpt")  # their layers store [input, output]
-_RESIZABLE = (*(f"{module}.weight" for module in (*EMBEDDINGS, HEAD)), f"{HEAD}.bias")
+_BY_TOKEN = tuple(f"{module}.weight" for module in (*EMBEDDINGS, HEAD))
+_RESIZABLE = (*_BY_TOKEN, f"{HEAD}.bias", "embed_tokens_per_layer.weight")
 _SAVE_ROWS = "If tokens were added, save the adapter with save_embedding_layers=True. " + OTHER_BASE
 
 
@@ -46,7 +47,7 @@ def saved_vocab_size(adapter: Adapter, configured: int | None) -> int | None:
     """The rows that the merged embedding will have, where the base's has `configured`."""
     size = configured
     for name, saved in adapter.changes.saved.items():
-        if short_name(name) in _RESIZABLE[:-1]:
+        if short_name(name) in _BY_TOKEN:
             size = saved.row_count
     for module, roles in adapter.changes.modules.items():
         if size and "token_rows" in roles and short_name(module) in EMBEDDINGS:

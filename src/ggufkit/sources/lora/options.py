@@ -31,7 +31,7 @@ MERGE_WITH_PEFT = "Merge it with PEFT's `merge_and_unload`, save the result, and
 def check_options(options: Config) -> None:
     kind = options.text("peft_type", "")
     if kind.upper() != "LORA":
-        what = f"a {kind} adapter" if kind else "an adapter without a peft_type"
+        what = f"an adapter of the type {kind!r}" if kind else "an adapter without a peft_type"
         raise GgufkitError(
             f"{options.path} describes {what}, and only PEFT's LoRA is merged.", MERGE_WITH_PEFT
         )

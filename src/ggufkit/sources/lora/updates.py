@@ -57,7 +57,8 @@ def with_magnitudes(weight: Tensor, update: LowRank, magnitude: Tensor, by_colum
         squares = sum(
             np.square(directions(*rows), dtype=np.float64).sum(0) for rows in weight.row_ranges(_NORM_WEIGHTS)
         )
-        return magnitude.values() / np.sqrt(squares).astype(np.float32)
+        factors: Floats = magnitude.values() / np.sqrt(squares).astype(np.float32)
+        return factors
 
     def rows(start: int, stop: int) -> Floats:
         values = directions(start, stop)
