@@ -46,7 +46,7 @@ def presets(space):
 
 
 def mean_divergence(space, file, text):
-    common = ["-c", 512, "-b", 512, "--chunks", space.options.scored_chunks, "-t", space.threads]
+    common = ["-c", 512, "-b", 512, "--chunks", space.options.scored_chunks, "-t", space.options.judge_threads]
     base = space.folder / f"logits-{digest(text)}-{space.options.scored_chunks}.bin"
     if not base.exists():
         partial = base.with_suffix(".partial")
@@ -108,6 +108,7 @@ if __name__ == "__main__":
         "--score", nargs="+", type=Path, help="texts that calibration never saw (default: the manual)"
     )
     parser.add_argument("--scored-chunks", type=int, default=6)
+    parser.add_argument("--judge-threads", type=int, default=2, help="llama-perplexity's")
     workspace = Workspace(parser.parse_args())
     if not workspace.options.score:
         manual = workspace.folder / "manual.txt"

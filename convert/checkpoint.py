@@ -30,23 +30,21 @@ def open_checkpoint(
     if family.extra_files:
         checkpoint.fetch(family.extra_files)
     description = family.describe(config, reporter)
-    weights = {} if vocab_only else checkpoint.weights()
-    stored, name = StoredTensors(family, weights), name or checkpoint.name
+    stored = StoredTensors(family, {} if vocab_only else checkpoint.weights())
+    name, architecture = name or checkpoint.name, {"general.architecture": string(family.architecture)}
+    own_keys = {f"{family.architecture}.{key}": value for key, value in description.settings.items()}
+    metadata = Metadata(architecture | own_keys)
+    settings = family.settings(Model(metadata, {}))
 
-    metadata = Metadata({"general.architecture": string(family.architecture)})
-    metadata |= general_metadata(checkpoint, name, sum(t.weight_count for t in weights.values()), reporter)
-    metadata |= {f"{family.architecture}.{key}": value for key, value in description.settings.items()}
-    model = Model(metadata, {}, checkpoint.files)
-    settings = family.settings(model)
     rows = embedding_rows(family, stored, settings) or checkpoint.vocab_size()
     with checkpoint.tokenizer_folder(TOKENIZER_FILES) as folder:
-        tokenizer = vocabulary_metadata(
-            folder, rows=rows, model_name=name, options=vocabulary, reporter=reporter
-        )
+        tokenizer = vocabulary_metadata(folder, rows=rows, model_name=name, options=vocabulary, reporter=reporter)
     metadata[settings.key("vocab_size")] = u32(len(tokenizer["tokenizer.ggml.tokens"].data))
     metadata |= {**tokenizer, **description.other_keys}
 
+    tensors = settings.model.tensors
     if not vocab_only:
-        model.tensors.update((tensor.name, tensor) for tensor in description.tensors)
-        model.tensors.update(map_tensors(family, config, settings, stored, reporter))
-    return model
+        tensors |= {tensor.name: tensor for tensor in description.tensors}
+        tensors |= map_tensors(family, config, settings, stored, reporter)
+    general = general_metadata(checkpoint, name, sum(t.weight_count for t in tensors.values()), reporter)
+    return Model(Metadata(architecture | general | metadata), tensors, checkpoint.files)

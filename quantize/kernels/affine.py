@@ -107,8 +107,8 @@ def _refit_units(
 ) -> tuple[Lanes, Lanes]:
     """The least-squares units for a block's integer scales and codes, from the normal equations for their change."""
     aa, ab, bb, a_pull, b_pull = sums
-    # A little stiffness keeps the change small where the two units do the same work.
-    aa, bb = aa * 1.001, bb * 1.001
+    # A little stiffness keeps the change small where the two units do the same work, or one does none.
+    aa, bb = aa * 1.001 + 1e-9, bb * 1.001 + 1e-9
     new_unit = to_half(unit + (a_pull * bb + b_pull * ab) * reciprocal(aa * bb - ab * ab))
     return new_unit, to_half(offset_unit + (b_pull + (new_unit - unit) * ab) * reciprocal(bb))
 

@@ -85,6 +85,11 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
         Flag("-mu --model-url -dr --docker-repo -hff --hf-file", "one", "refused",
              "name a file on the Hub as owner/repo:TYPE, or download it first"),
         Flag("-hft --hf-token", "one", "refused", "set HF_TOKEN, or log in with `hf auth login`"),
+        Flag("-hfv -hfrv --hf-repo-v -hffv --hf-file-v --spec-draft-type-k -ctkd --cache-type-k-draft "
+             "--spec-draft-type-v -ctvd --cache-type-v-draft", "one", "ignored", "no second model is run"),
+        Flag("--usage", "none", "honoured", "--help"),
+        Flag("--version --license -cl --cache-list --completion-bash --list-devices", "none", "refused",
+             "it describes llama.cpp; see `gguf --help`"),
         Flag("--offline", "none", "refused", "set HF_HUB_OFFLINE=1"),
     ),
     "quantize": (
@@ -101,13 +106,15 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
 
 class PastedCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        return super().parse_args(ctx, args if ctx.resilient_parsing else list(self._translate(deque(args))))
+        return super().parse_args(
+            ctx, args if ctx.resilient_parsing else list(self._translate(ctx, deque(args)))
+        )
 
-    def _translate(self, words: deque[str]) -> Iterator[str]:
+    def _translate(self, ctx: Any, words: deque[str]) -> Iterator[str]:
         flags = {name: flag for flag in FLAGS.get(self.name or "", ()) for name in flag.names.split()}
         takes_value = {
             name: not option.is_flag
-            for option in self.params
+            for option in self.get_params(ctx)
             if isinstance(option, TyperOption)
             for name in option.opts
         }

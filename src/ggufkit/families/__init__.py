@@ -4,6 +4,7 @@ Every `Family` in a module of this package is supported: there is no list to add
 """
 
 import pkgutil
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
 
@@ -11,6 +12,8 @@ from ggufkit.families.parts.family import Family
 from ggufkit.format.model import Model
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.sources.config import Config
+
+_TIED = "tie_word_embeddings"
 
 
 @cache
@@ -24,8 +27,10 @@ def family_of_config(config: Config) -> tuple[Family, Config]:
     """The family, and the text model's config with that family's defaults."""
     if "text_config" in config:
         inner = config.section("text_config")
-        outer = {key: config.fields[key] for key in ("tie_word_embeddings", "vocab_size") if key in config}
+        outer = {key: config.fields[key] for key in (_TIED, "vocab_size") if key in config}
         candidates, text = [config, inner], inner.with_defaults(outer)
+        if config.flag(_TIED, False):  # the head is the wrapper's
+            text = replace(text, fields={**text.fields, _TIED: True})
     else:
         candidates, text = [config], config
     for candidate in candidates:
@@ -41,7 +46,8 @@ def family_of_config(config: Config) -> tuple[Family, Config]:
         )
     raise GgufkitError(
         f"{config.path} describes the architecture {named}, which is not supported.",
-        f"Supported: {', '.join(sorted(family.classes[0] for family in all_families()))}.",
+        f"Supported: {', '.join(sorted(family.classes[0] for family in all_families()))}, "
+        "and the text model of a multimodal one that is among these.",
     )
 
 

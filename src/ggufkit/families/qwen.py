@@ -13,6 +13,7 @@ from ggufkit.families.parts.experts import (
     router_weight,
 )
 from ggufkit.families.parts.family import Description, Family, Weight
+from ggufkit.families.parts.rope_config import PLAIN_ROPE
 from ggufkit.runtime.progress import Reporter
 from ggufkit.sources.config import Config
 
@@ -32,7 +33,7 @@ EXPERTS = router_weight("model.layers.{n}.mlp.gate.weight") | expert_weights("mo
 def describe_qwen(config: Config, reporter: Reporter) -> Description:
     if config.flag("use_sliding_window", False):
         decoder.warn_of_ignored_window(config, reporter)
-    return decoder.describe_decoder(config, reporter)
+    return decoder.describe_decoder(config, reporter, PLAIN_ROPE)
 
 
 def describe_qwen2(config: Config, reporter: Reporter) -> Description:

@@ -28,7 +28,7 @@ def multiply(x: Tensor, weight: Tensor) -> Tensor:
     """x · weightᵀ."""
     if _numpy_is_faster():
         return torch.from_numpy(x.numpy() @ weight.numpy().T)
-    return x @ weight.T
+    return torch.nn.functional.linear(x, weight)
 
 
 @contextmanager

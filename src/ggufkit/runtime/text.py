@@ -42,7 +42,7 @@ def read_text(path: Path, reporter: Reporter, encoding: str | None = None) -> st
 
     data = read_bytes(path)
     if encoding is None:
-        match = from_bytes(data, threshold=0.5, preemptive_behaviour=False).best()
+        match = from_bytes(data, preemptive_behaviour=False).best()
         if match is None:
             raise GgufkitError(f"{path} does not look like text in any encoding.", "Save it as UTF-8.")
         encoding = match.encoding
