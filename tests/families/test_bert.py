@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 import ggufkit
 from fixtures.checkpoints import cosines, edit_config, edit_weights, load_reference, run_reference
 from fixtures.families.bert import save_bert, save_modules
-from fixtures.readers import bytes_of, metadata_of
+from fixtures.readers import bytes_of, imatrix_difference, metadata_of
 from fixtures.tokenizers import write_json
 
 IDS = list(range(5, 40))
@@ -90,6 +90,17 @@ def test_a_mean_without_the_prompt_is_warned_of(bert, gguf):
 def test_plain_calibration_keeps_within_the_positions(bert, gguf):
     result = gguf("imatrix", bert, "--chunks", 2, "--json").json
     assert (result["chunks"], result["chunk_size"]) == (2, 160)
+
+
+def test_imatrix_is_near_that_of_llama_imatrix(bert, llama, text_file, tmp_path):
+    """It runs on WordPiece models, but leaves [SEP] out of its chunks."""
+    file, theirs = ggufkit.convert_model(bert, tmp_path, outtype="f32").path, tmp_path / "theirs.gguf"
+    llama.run(
+        "llama-imatrix", "-m", file, "-f", text_file, "-o", theirs, "-c", 128, "--chunks", 3, "--no-ppl"
+    )
+    calibration = ggufkit.Calibration(files=[text_file], chunk_size=128, chunks=3)
+    ours = ggufkit.compute_imatrix(file, tmp_path / "ours.gguf", calibration=calibration)
+    assert imatrix_difference(ours.path, theirs) < 0.02
 
 
 def test_chunks_need_room_for_text(bert, gguf):

@@ -3,6 +3,7 @@
 One of them is not enough: a mistake in a family's table can cancel one in its steps.
 """
 
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -81,9 +82,9 @@ def test_llama_cpp_matches_transformers(converted, llama):
             assert cosines(converted.pooled(), model.embeddings(converted.ids, pooled=True)) > 0.9999
         if converted.purpose == "encoder-decoder":
             prompt = "The quick brown fox jumps over the river."
-            ids = converted.reference.generate(torch.tensor([model.tokenize(prompt)]), max_new_tokens=8)[
-                0, 1:
-            ]
+            # transformers' cache is too short for a decoder that is deeper than its encoder.
+            options = {"max_new_tokens": 8, "use_cache": False}
+            ids = converted.reference.generate(torch.tensor([model.tokenize(prompt)]), **options)[0, 1:]
             text = model.detokenize(ids.tolist()).strip()
             assert len(text) >= 8
             assert llama.complete(converted.file, prompt, tokens=12).strip().startswith(text)
@@ -92,21 +93,30 @@ def test_llama_cpp_matches_transformers(converted, llama):
 def framed_chunks(converted, llama, text):
     """Every text of an encoder ends in its closing token, and a decoder goes on from its start token."""
     with llama.load(converted.file, vocab_only=True) as model:
-        ids, (*opening, closing) = (
-            model.tokenize(text, add_special=False, parse_special=False),
-            model.tokenize(""),
-        )
-    for part in np.reshape(ids[: CHUNKS * (CHUNK_SIZE - 2)], (CHUNKS, 2, -1)).tolist():
+        ids, frame = model.tokenize(text, parse_special=False), model.tokenize("")
+    cut = CHUNK_SIZE // 2 - 1
+    for chunk in np.reshape(ids[: CHUNKS * CHUNK_SIZE], (CHUNKS, -1)).tolist():
         if converted.purpose == "embedding":
-            yield [*opening, *part[0], *part[1], closing]
+            yield [frame[0], *chunk[1:-1], frame[1]]
         else:
-            yield [*part[0], closing, converted.reference.config.decoder_start_token_id, *part[1]]
+            yield [*chunk[:cut], *frame, converted.reference.config.decoder_start_token_id, *chunk[cut:-2]]
+
+
+def pad_encoder(model):
+    """As in the file, copies of the first layer that add nothing make the encoder as deep as the decoder."""
+    while len(model.encoder.block) < len(model.decoder.block):
+        attention, feed_forward = (idle := deepcopy(model.encoder.block[0])).layer
+        torch.nn.init.zeros_(attention.SelfAttention.o.weight)
+        torch.nn.init.zeros_(feed_forward.DenseReluDense.wo.weight)
+        model.encoder.block.append(idle)
 
 
 def write_imatrix_from_hooks(converted, chunks, path):
-    """For the models that llama-imatrix cannot run. The gguf package names the tensors."""
+    """For the models whose chunks llama-imatrix cannot frame. The gguf package names the tensors."""
     names = get_tensor_name_map(MODEL_ARCH.BERT if converted.purpose == "embedding" else MODEL_ARCH.T5, 8)
     model, inputs = load_reference(converted.checkpoint, converted.purpose), {}
+    if converted.purpose == "encoder-decoder":
+        pad_encoder(model)
     for source, module in model.named_modules():
         if isinstance(module, torch.nn.Linear) and "blk." in (name := names.get_name(source) or ""):
             seen = inputs[name] = []

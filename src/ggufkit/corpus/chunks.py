@@ -1,4 +1,4 @@
-"""Text as chunks of token ids, cut as llama-imatrix cuts it, and framed for the models that it cannot run."""
+"""Text as chunks of token ids, cut as llama-imatrix cuts it, and framed for models with an encoder."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -37,7 +37,9 @@ class Frame:
     def __len__(self) -> int:
         return len(self.before) + len(self.after) + (self.decoder_start is not None)
 
-    def around(self, ids: Sequence[int]) -> list[int]:
+    def around(self, chunk: Sequence[int]) -> list[int]:
+        """The frame takes the place of tokens at the chunk's ends, as BOS does in llama-imatrix."""
+        ids = chunk[len(self.before) :][: len(chunk) - len(self)]
         if self.decoder_start is None:
             return [*self.before, *ids, *self.after]
         cut = max(encoder_length(len(ids) + len(self)) - len(self.before) - len(self.after), 0)
@@ -85,19 +87,18 @@ def cut_chunks(
     frame: Frame | None = None,
 ) -> list[list[int]]:
     """Whole chunks of `size` tokens, frame included. Texts take turns, so that a limit draws on each."""
-    if (step := size - len(frame or ())) < 1:
+    if size <= len(frame or ()):
         raise GgufkitError(
             f"Chunks of {size} tokens leave no room for text beside this model's special tokens.", usage=True
         )
     streams = [
-        tokenizer.encode(text.content, add_special=frame is None, parse_special=parse_special)
-        for text in texts
+        tokenizer.encode(text.content, add_special=True, parse_special=parse_special) for text in texts
     ]
     # A text shorter than one chunk is used as it is, rather than dropped.
     starts = sorted(
-        (at, index) for index, ids in enumerate(streams) for at in range(0, max(len(ids) - step, 0) + 1, step)
+        (at, index) for index, ids in enumerate(streams) for at in range(0, max(len(ids) - size, 0) + 1, size)
     )
-    chunks = [streams[index][at : at + step] for at, index in starts if streams[index]]
+    chunks = [streams[index][at : at + size] for at, index in starts if streams[index]]
     if first >= len(chunks):
         raise GgufkitError(
             f"The text has only {plural(len(chunks), 'chunk')} of {size} tokens, "

@@ -29,6 +29,7 @@ _EMBEDDED_TOKENS = 96  # of each text for an embedding model
 # What an unquantized file may differ by, for each type that the source runs in.
 _ARITHMETIC_BOUNDS = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 _WARN_TIMES, _FAIL_TIMES = 2.0, 3.0  # the divergence of plain rounding
+_PLAINLY_WRONG = 0.1  # the least that a gross fault gives, even where all tokens have much the same outputs
 
 
 def output_check(model: Model, base: Path, adapter: Path | None, threads: int) -> Check:
@@ -95,7 +96,7 @@ def _compare(
     found += f"; plainly rounding the source to as many bits gives {rounding:.2g}"
     if distance > slack + _FAIL_TIMES * rounding:
         return "failed", f"{found}, so quantizing does not explain it"
-    if _FAIL_TIMES * rounding > unrelated / 2:
+    if _FAIL_TIMES * rounding > max(unrelated, _PLAINLY_WRONG):
         return "warning", f"{found}, which could hide a fault"
     return ("warning" if distance > slack + _WARN_TIMES * rounding else "passed"), found
 

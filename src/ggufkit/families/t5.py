@@ -29,6 +29,8 @@ MAX_DISTANCE = 128  # of relative positions, which llama.cpp fixes
 GELU = ("gelu", *TANH_GELU)  # the exact one is within 0.0005 of the approximation that llama.cpp runs
 # llama.cpp has no key for the scale before a tied head, so it is folded into the last norm. This records it.
 FOLDED_SCALE = "folded_logit_scale"
+# llama.cpp cannot load a decoder that is deeper than its encoder, so the encoder gets this many idle layers.
+IDLE_LAYERS = "idle_block_count"
 
 
 class T5Settings(Settings):
@@ -97,6 +99,27 @@ def feed_forward_weights(block: str, layer: str) -> dict[str, Weight]:
     }
 
 
+def encoder_layer(index: str) -> dict[str, Weight]:
+    return {
+        **attention_weights("enc.blk.{n}.attn", f"encoder.block.{index}.layer.0", "SelfAttention"),
+        **feed_forward_weights("enc.blk.{n}", f"encoder.block.{index}.layer.1"),
+    }
+
+
+def own_or_idle(name: str, own: Weight) -> Weight:
+    """An idle layer is a copy of the first, with zeros for the two matrices that add to the state."""
+
+    def assemble(stored: Stored, settings: T5Settings) -> StoredTensor:
+        idle = settings.layer >= settings.layers - settings.count(IDLE_LAYERS, 0)
+        source = (encoder_layer("0")[name] if idle else own).source
+        assert source is not None
+        tensor = stored.take(source) if isinstance(source, str) else source(stored, settings)
+        adds = name.endswith(("attn_o.weight", "ffn_down.weight"))
+        return computed(tensor, np.zeros_like) if idle and adds else tensor
+
+    return replace(own, source=assemble)
+
+
 def position_weights(stack: str, source: str) -> dict[str, Weight]:
     """The first layer's biases serve every layer that has none. Only llama.cpp's UMT5 files have more."""
     first = f"{source}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
@@ -118,8 +141,7 @@ WEIGHTS = {
     "dec.output_norm.weight": Weight("decoder.final_layer_norm.weight", "width", fold_scale),
     UNUSED_BIAS: Weight(None, "heads buckets", optional=True),
     **position_weights("enc", "encoder"),
-    **attention_weights("enc.blk.{n}.attn", "encoder.block.{n}.layer.0", "SelfAttention"),
-    **feed_forward_weights("enc.blk.{n}", "encoder.block.{n}.layer.1"),
+    **{name: own_or_idle(name, weight) for name, weight in encoder_layer("{n}").items()},
     **position_weights("dec", "decoder"),
     **attention_weights("dec.blk.{n}.attn", "decoder.block.{n}.layer.0", "SelfAttention"),
     **attention_weights("dec.blk.{n}.cross_attn", "decoder.block.{n}.layer.1", "EncDecAttention"),
@@ -141,10 +163,11 @@ def describe(config: Config, reporter: Reporter) -> Description:
     if (distance := config.count("relative_attention_max_distance", MAX_DISTANCE)) != MAX_DISTANCE:
         raise config.unsupported(f"a relative_attention_max_distance of {distance}, not {MAX_DISTANCE}")
     width, layers = config.count("d_model"), config.count("num_layers")
+    decoder_layers = config.count("num_decoder_layers", layers)
     epsilon = f32(config.real("layer_norm_epsilon"))
     settings = {
-        "block_count": u32(layers),
-        "decoder_block_count": u32(config.count("num_decoder_layers", layers)),
+        "block_count": u32(max(layers, decoder_layers)),
+        "decoder_block_count": u32(decoder_layers),
         "context_length": u32(config.count("n_positions", 512)),
         "embedding_length": u32(width),
         "feed_forward_length": u32(config.count("d_ff")),
@@ -161,6 +184,12 @@ def describe(config: Config, reporter: Reporter) -> Description:
     # transformers 5 saves every T5 as tied, and says apart whether the output is scaled.
     if config.flag("scale_decoder_outputs", config.flag("tie_word_embeddings", True)):
         settings[FOLDED_SCALE] = f32(width**-0.5)
+    if decoder_layers > layers:
+        settings[IDLE_LAYERS] = u32(decoder_layers - layers)
+        reporter.note(
+            f"llama.cpp cannot load a decoder that is deeper than its encoder, so the encoder is padded from "
+            f"{layers} to {decoder_layers} layers. The added ones change no result, but take space and time."
+        )
     return Description(settings)
 
 
