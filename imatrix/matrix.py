@@ -17,8 +17,9 @@ class Entry:
 
     def means(self) -> Floats:
         """An expert that no token reached gets equal weights."""
-        counts = self.counts[:, None]
-        return np.where(counts > 0, self.sums / counts.clip(min=1), 1).astype(np.float32)
+        # Sums are rounded as a file rounds them, so a saved matrix gives the same model as a fresh one.
+        sums, counts = self.sums.astype(np.float32), self.counts[:, None]
+        return np.where(counts > 0, sums / counts.clip(min=1), 1).astype(np.float32)
 
     def by_expert(self, experts: int) -> "Entry":
         """The legacy format runs experts together under one count. This parts them again."""

@@ -1,6 +1,5 @@
 """Gemma 2 and 3, Phi-3, GPT-2, Ministral and EXAONE 4, beyond the cases that every family has."""
 
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -10,46 +9,19 @@ from fixtures.checkpoints import (
     DECODER,
     edit_config,
     edit_weights,
-    mean_divergence,
     randomise,
     reference_logits,
     save_checkpoint,
 )
+from fixtures.comparison import FULL, IDS, NARROW, SLIDING, STRETCHED, TIED, assert_runs_as, convert
 from fixtures.families.gemma import GEMMA2, GEMMA3
 from fixtures.families.ministral import YARN
 from fixtures.families.phi import longrope
 from fixtures.readers import metadata_of, types_of
 from fixtures.tokenizers import save_byte_level_bpe, write_json
-from ggufkit.families import family_of_model
-from ggufkit.format.reader import read_model
-from ggufkit.forward.runner import Runner
 
-IDS = np.random.default_rng(0).integers(20, 250, 64).tolist()
-FULL, SLIDING = "full_attention", "sliding_attention"
-NARROW = {"hidden_size": 64, "intermediate_size": 64}
 HYBRID = NARROW | {"num_hidden_layers": 64, "sliding_window": 16}
-STRETCHED = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 256}
-TIED = {"tie_word_embeddings": True}
 VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-
-
-def convert(folder):
-    """The file, and all that was said."""
-    events = []
-    options = {"outtype": "f32", "force": True, "on_event": events.append}
-    path = ggufkit.convert_model(folder, folder.parent / "f32.gguf", **options).path
-    return path, " ".join(event.text for event in events if isinstance(event, ggufkit.Note))
-
-
-def assert_runs_as(expected, file, llama, ids=IDS):
-    model = read_model(file)
-    family = family_of_model(model)
-    [ours] = Runner(family.settings(model), family.graph, threads=1).outputs([ids])
-    np.testing.assert_allclose(ours, expected, atol=1e-3 * expected.std())
-    with llama.load(file) as loaded:
-        assert mean_divergence(expected, loaded.logits(ids)) < 1e-4
-
-
 VARIANTS = {
     "gemma2-defaults": ("gemma2", TIED | {"head_dim": 16}),
     "gemma2-uncapped": ("gemma2", TIED | {"attn_logit_softcapping": None, "final_logit_softcapping": None}),

@@ -19,6 +19,7 @@ from fixtures.checkpoints import (
     randomise,
     reference_logits,
 )
+from fixtures.comparison import IDS, NARROW, STRETCHED, TIED, assert_runs_as, convert
 from fixtures.families import gemma4, gpt_oss, qwen3_5
 from fixtures.families.gemma4 import FULL, SLIDING, save_gemma4
 from fixtures.families.gpt_oss import save_gpt_oss
@@ -26,7 +27,6 @@ from fixtures.families.qwen3_5 import save_dense, save_mixture
 from fixtures.readers import bytes_of, types_of, values_of
 from fixtures.tokenizers import save_byte_level_bpe, write_json
 from ggufkit.forward.delta_rule import gated_delta_rule
-from tests.families.test_dense_decoders import IDS, NARROW, STRETCHED, TIED, assert_runs_as, convert
 
 LINEAR = "linear_attention"
 FEW_HEADS = NARROW | {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
