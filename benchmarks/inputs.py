@@ -49,7 +49,7 @@ def first_layers(source, path, layers):
 
 
 def large_vocabulary(folder):
-    """46,336 SentencePiece pieces saved as tokenizer.json: bytes, Hangul syllables, and words built from them."""
+    """46,336 SentencePiece pieces saved as tokenizer.json: bytes, Hangul syllables and words of them."""
     from fixtures.checkpoints import DECODER
     from fixtures.tokenizers import BYTE_PIECES, save_sentencepiece_json, write_json
 

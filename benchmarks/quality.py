@@ -46,7 +46,16 @@ def presets(space):
 
 
 def mean_divergence(space, file, text):
-    common = ["-c", 512, "-b", 512, "--chunks", space.options.scored_chunks, "-t", space.options.judge_threads]
+    common = [
+        "-c",
+        512,
+        "-b",
+        512,
+        "--chunks",
+        space.options.scored_chunks,
+        "-t",
+        space.options.judge_threads,
+    ]
     base = space.folder / f"logits-{digest(text)}-{space.options.scored_chunks}.bin"
     if not base.exists():
         partial = base.with_suffix(".partial")

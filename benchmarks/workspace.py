@@ -96,7 +96,10 @@ class Workspace:
     def checkpoint(self):
         if Path(self.options.model).is_dir():
             return Path(self.options.model)
-        fetch = "import sys, huggingface_hub as h; print(h.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:]))"
+        fetch = (
+            "import sys, huggingface_hub as hub\n"
+            "print(hub.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:]))"
+        )
         return Path(
             python(
                 "-c", fetch, self.options.model, "*.json", "*.txt", "*.model", "model*.safetensors"

@@ -38,7 +38,9 @@ def open_checkpoint(
 
     rows = embedding_rows(family, stored, settings) or checkpoint.vocab_size()
     with checkpoint.tokenizer_folder(TOKENIZER_FILES) as folder:
-        tokenizer = vocabulary_metadata(folder, rows=rows, model_name=name, options=vocabulary, reporter=reporter)
+        tokenizer = vocabulary_metadata(
+            folder, rows=rows, model_name=name, options=vocabulary, reporter=reporter
+        )
     metadata[settings.key("vocab_size")] = u32(len(tokenizer["tokenizer.ggml.tokens"].data))
     metadata |= {**tokenizer, **description.other_keys}
 

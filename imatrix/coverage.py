@@ -46,7 +46,9 @@ def report_coverage(matrix: Imatrix, reporter: Reporter) -> None:
         )
         return
     reporter.warn(
-        f"Expert coverage: of {coverage.experts:,} experts over all layers, {coverage.unreached:,} saw no token "
+        f"Expert coverage: of {coverage.experts:,} experts over all layers, "
+        f"{coverage.unreached:,} saw no token "
         f"and get neutral weights, and {coverage.thin:,} saw fewer than {ENOUGH_TOKENS}.\n"
-        "More text, and more varied text, is needed to reach them: raise --chunks (-1 for all), or add -f files."
+        "More text, and more varied text, is needed to reach them: raise --chunks (-1 for all), "
+        "or add -f files."
     )

@@ -30,7 +30,8 @@ def check_belongs(matrix: Imatrix, path: Path, model: Model, allow_other: bool) 
         if name != _EMBEDDING and not _fits(matrix, model, name):
             tensor = model.tensors[name]
             raise GgufkitError(
-                f"The importance matrix {path} is of another model: it has {matrix.entries[name].sums.size:,} values "
+                f"The importance matrix {path} is of another model: "
+                f"it has {matrix.entries[name].sums.size:,} values "
                 f"for {name}, which needs {tensor.row_length * tensor.matrix_count:,}.",
                 hint,
             )

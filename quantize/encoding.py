@@ -62,6 +62,7 @@ def _check_range(name: str, peak: float, target: TensorType) -> None:
         )
     if peak > _REACH.get(target, math.inf):
         raise GgufkitError(
-            f"The tensor {name} holds the value {peak:.6g}, and {target.name} reaches only {_REACH[target]:.6g}.",
+            f"The tensor {name} holds the value {peak:.6g}, "
+            f"and {target.name} reaches only {_REACH[target]:.6g}.",
             "Store it as bf16 or f32: `--outtype bf16` when converting, or `--tensor-type` when quantizing.",
         )

@@ -12,7 +12,8 @@ _EXPONENT_BIAS_GAP = (127 - 15) << 7
 def peak_magnitude(stored: Bytes, tensor_type: TensorType) -> float:
     """The largest absolute value of F32, F16 or BF16 rows. It is NaN or infinite if any value is."""
     width = 4 if tensor_type is TensorType.F32 else 2
-    # Bit patterns sort as magnitudes do, NaN last. Positive floats lead as signed integers, negative as unsigned.
+    # Bit patterns sort as magnitudes do, NaN last.
+    # The greatest signed integer is the largest positive float; unsigned, the largest negative one.
     positive, negative = int(stored.view(f"<i{width}").max()), int(stored.view(f"<u{width}").max())
     peak = max(positive, negative & (2 ** (8 * width - 1) - 1))
     return float(decode(np.array([peak], f"<u{width}").view(np.uint8), tensor_type)[0])

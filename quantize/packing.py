@@ -38,7 +38,7 @@ def _bits(values: Bytes, first: int, count: int, run: int) -> Bytes:
 
 
 def _six_bit_pairs(f: Fields) -> Parts:
-    """Eight scales and eight minimums in 12 bytes. The last four of each lend their top bits to the first four."""
+    """Eight scales and eight minimums in 12 bytes. The last four of each keep their top bits in the first."""
     return [
         f.scales[:, :4] | (f.scales[:, 4:] >> 4 << 6),
         f.mins[:, :4] | (f.mins[:, 4:] >> 4 << 6),

@@ -63,7 +63,8 @@ def make_plan(
     ]
     if lossy and not overrides.allow_requantize:
         raise GgufkitError(
-            f"The model is already quantized ({lossy[0].name} is {lossy[0].type.name}), and quantizing again adds to its loss.",
+            f"The model is already quantized ({lossy[0].name} is {lossy[0].type.name}), "
+            "and quantizing again adds to its loss.",
             "Start from the 16-bit model, or pass --allow-requantize.",
         )
     _report_fallbacks(choices, reporter)
@@ -129,7 +130,8 @@ def _check_rules(model: Model, preset: Preset, overrides: Overrides, reporter: R
         return
     if overrides.pure or not preset.is_quantized:
         reporter.warn(
-            f"--tensor-type has no effect with {'--pure' if overrides.pure else preset.name}, as in llama-quantize."
+            f"--tensor-type has no effect with {'--pure' if overrides.pure else preset.name}, "
+            "as in llama-quantize."
         )
         return
     names = [name for name, tensor in model.tensors.items() if is_quantizable(tensor)]

@@ -48,7 +48,7 @@ def find_preset(text: str) -> Preset:
         return PRESETS[name]
     choices = f"Choose one of {', '.join(PRESETS)}."
     if names_a_preset(name):
-        way_out = f"Or pass a file from `gguf imatrix` to `llama-quantize --imatrix imatrix.gguf model.gguf {name}`."
+        way_out = f"Or run `gguf imatrix`, then `llama-quantize --imatrix imatrix.gguf model.gguf {name}`."
         raise GgufkitError(f"ggufkit does not write {name}.", f"{choices}\n{way_out}", usage=True)
     raise GgufkitError(f"Unknown type {text!r}.", choices, usage=True)
 

@@ -105,7 +105,7 @@ def _search_group(
 def _refit_units(
     sums: tuple[Lanes, Lanes, Lanes, Lanes, Lanes], unit: Lanes, offset_unit: Lanes
 ) -> tuple[Lanes, Lanes]:
-    """The least-squares units for a block's integer scales and codes, from the normal equations for their change."""
+    """The least-squares units for a block's integer scales a and b, from the normal equations' sums."""
     aa, ab, bb, a_pull, b_pull = sums
     # A little stiffness keeps the change small where the two units do the same work, or one does none.
     aa, bb = aa * 1.001 + 1e-9, bb * 1.001 + 1e-9

@@ -10,7 +10,7 @@ from gguf import GGUFReader, GGUFWriter
 from fixtures.readers import bytes_of, metadata_of
 from fixtures.shapes import settings, write_gguf
 from ggufkit import GgufkitError
-from ggufkit.format.metadata import NUMBER_FORMATS, Metadata, Value, ValueType, numbers, string, strings
+from ggufkit.format.metadata import NUMBER_FORMATS, Metadata, Value, numbers, string, strings
 from ggufkit.format.model import BLOCK_SIZES, Model, TensorInfo, TensorType, array_tensor
 from ggufkit.format.reader import read_model
 from ggufkit.format.writer import Layout, Writer, write_unchanged

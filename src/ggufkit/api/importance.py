@@ -63,7 +63,8 @@ def compute_imatrix(
     target = destination.output(source, "imatrix", suffix=f".{output_format}")
     if output_format == "gguf" and target.path.suffix.lower() == ".dat":
         reporter.note(
-            f"{target.path} gets the GGUF format, as from llama-imatrix. For the legacy one, add --output-format dat."
+            f"{target.path} gets the GGUF format, as from llama-imatrix. For the legacy one, "
+            "add --output-format dat."
         )
     if not allow_other_imatrix:
         check_same_model(earlier)

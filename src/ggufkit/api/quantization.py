@@ -55,7 +55,7 @@ def quantize_model(
     force: bool = False,
     on_event: EventCallback | None = None,
 ) -> ModelFile:
-    """Write `model` in a preset such as "Q4_K_M". Options named as llama-quantize's mean what they mean there."""
+    """Write `model` in a preset such as "Q4_K_M". llama-quantize's options mean what they mean there."""
     reporter, threads, preset = Reporter(on_event), thread_count(threads), find_preset(file_type)
     weighted = bool(imatrix or calibrate)
     if imatrix and calibrate:

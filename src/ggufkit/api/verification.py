@@ -53,7 +53,7 @@ def verify_file(
     threads: int | None = None,
     on_event: EventCallback | None = None,
 ) -> Verification:
-    """Check a file by itself, against `source` if given, and in llama.cpp if that is in `llama_cpp` or on the PATH."""
+    """Check a file by itself, against any `source`, and in the llama.cpp of `llama_cpp` or the PATH."""
     reporter, threads = Reporter(on_event), thread_count(threads)
     programs = LlamaPrograms(Path(llama_cpp).expanduser() if llama_cpp else None)
     path = locate_file(file, reporter)

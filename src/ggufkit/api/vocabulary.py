@@ -49,7 +49,7 @@ def tokenize_text(
 
 @contextmanager
 def tokenizer_folder(repository: Repository, base: StrPath | None) -> Iterator[Path]:
-    """The tokenizer's files: a checkpoint's, an adapter's over its base's, or a folder's that has no model."""
+    """The tokenizer's files: a checkpoint's, an adapter's over its base's, or a bare folder's."""
     if any((repository.folder / name).exists() for name in ("config.json", "adapter_config.json")):
         with read_checkpoint(repository, base).tokenizer_folder(TOKENIZER_FILES) as folder:
             yield folder

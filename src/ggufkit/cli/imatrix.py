@@ -91,7 +91,8 @@ def imatrix(
     if as_json:
         show_json(asdict(result))
         return
-    text = f"{plural(result.chunks, 'chunk')} of {result.chunk_size:,} tokens from {', '.join(result.datasets) or 'unnamed text'}"
+    sources = ", ".join(result.datasets) or "unnamed text"
+    text = f"{plural(result.chunks, 'chunk')} of {result.chunk_size:,} tokens from {sources}"
     if not result.written:
         show(f"Would write {result.path}", f"  {text}")
         return

@@ -4,7 +4,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-MODEL_HELP = "A checkpoint or LoRA adapter (folder or Hugging Face id), a GGUF file, or owner/repo:TYPE for one on the Hub."
+MODEL_HELP = (
+    "A checkpoint or LoRA adapter (a folder or a Hub id), or a GGUF file (a path or owner/repo:TYPE)."
+)
 
 Model = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP, show_default=False)]
 File = Annotated[

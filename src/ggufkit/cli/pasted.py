@@ -1,6 +1,6 @@
 """The flags of llama.cpp's programs that our commands do not declare, and what becomes of each.
 
-They are handled before parsing. Left to the parser, `-ofreq 10` would be `-o freq`, and `-fa` would be `-f a`.
+They are handled first. Left to the parser, `-ofreq 10` would be `-o freq`, and `-fa` would be `-f a`.
 """
 
 import re
@@ -41,11 +41,14 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
         Flag("--use-temp-file --no-lazy", "none", "ignored", "tensors always stream"),
         Flag("--verbose", "none", "ignored", _NO_LOG),
         Flag("--sentence-transformers-dense-modules --fuse-gate-up-exps --no-mtp --no-nextn "
-             "--disable-mistral-community-chat-template", "none", "ignored", "it applies to no supported family"),
+             "--disable-mistral-community-chat-template", "none", "ignored",
+             "it applies to no supported family"),
         Flag("--split-max-size --split-max-tensors", "one", "refused", _ONE_FILE),
         Flag("--no-tensor-first-split", "none", "refused", _ONE_FILE),
-        Flag("--bigendian", "none", "refused", "only little-endian files are written; use gguf-convert-endian afterwards"),
-        Flag("--metadata", "one", "refused", "set keys with --model-name, or with `gguf quantize --override-kv`"),
+        Flag("--bigendian", "none", "refused",
+             "only little-endian files are written; use gguf-convert-endian afterwards"),
+        Flag("--metadata", "one", "refused",
+             "set keys with --model-name, or with `gguf quantize --override-kv`"),
         Flag("--mmproj --mtp", "none", "refused", "only the text model is converted"),
         Flag("--mistral-format", "none", "refused", "only checkpoints in Hugging Face's format are read"),
     ),
@@ -54,21 +57,21 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
         Flag("-bf --binary-file", "one", "honoured", "--file"),
         Flag("--chunk", "one", "honoured", "--from-chunk"),
         Flag("-hf -hfr --hf-repo", "one", "honoured", "--model"),
-        Flag("-ngl --gpu-layers --n-gpu-layers -dev --device -sm --split-mode -ts --tensor-split -mg --main-gpu "
-             "-ot --override-tensor -ncmoe --n-cpu-moe -fit --fit -fitt --fit-target -fitc --fit-ctx",
-             "one", "ignored", _ON_CPU),
-        Flag("-cmoe --cpu-moe -kvo --kv-offload -nkvo --no-kv-offload --op-offload --no-op-offload --no-host",
-             "none", "ignored", _ON_CPU),
+        Flag("-ngl --gpu-layers --n-gpu-layers -dev --device -sm --split-mode -ts --tensor-split -mg "
+             "--main-gpu -ot --override-tensor -ncmoe --n-cpu-moe -fit --fit -fitt --fit-target -fitc "
+             "--fit-ctx", "one", "ignored", _ON_CPU),
+        Flag("-cmoe --cpu-moe -kvo --kv-offload -nkvo --no-kv-offload --op-offload --no-op-offload "
+             "--no-host", "none", "ignored", _ON_CPU),
         Flag("-b --batch-size -ub --ubatch-size -tb --threads-batch -np --parallel -ctk --cache-type-k "
-             "-ctv --cache-type-v -dt --defrag-thold --numa --prio --prio-batch --poll --poll-batch -C --cpu-mask "
-             "-Cr --cpu-range -Cb --cpu-mask-batch -Crb --cpu-range-batch --cpu-strict --cpu-strict-batch --keep",
-             "one", "ignored", _OWN_PASS),
-        Flag("--mlock --mmap --no-mmap -dio --direct-io -ndio --no-direct-io --repack -nr --no-repack --swa-full "
-             "--perf --no-perf --warmup --no-warmup --context-shift --no-context-shift --check-tensors --no-escape",
-             "none", "ignored", _OWN_PASS),
+             "-ctv --cache-type-v -dt --defrag-thold --numa --prio --prio-batch --poll --poll-batch -C "
+             "--cpu-mask -Cr --cpu-range -Cb --cpu-mask-batch -Crb --cpu-range-batch --cpu-strict "
+             "--cpu-strict-batch --keep", "one", "ignored", _OWN_PASS),
+        Flag("--mlock --mmap --no-mmap -dio --direct-io -ndio --no-direct-io --repack -nr --no-repack "
+             "--swa-full --perf --no-perf --warmup --no-warmup --context-shift --no-context-shift "
+             "--check-tensors --no-escape", "none", "ignored", _OWN_PASS),
         Flag("-fa --flash-attn", "switch word", "ignored", _OWN_PASS),
-        Flag("-s --seed -n --predict --n-predict --temp --temperature --top-k --top-p --min-p --repeat-penalty",
-             "one", "ignored", "nothing is sampled"),
+        Flag("-s --seed -n --predict --n-predict --temp --temperature --top-k --top-p --min-p "
+             "--repeat-penalty", "one", "ignored", "nothing is sampled"),
         Flag("--ppl --no-ppl", "none", "ignored", "perplexity is not computed"),
         Flag("-ofreq --output-frequency --save-frequency", "one", "ignored",
              "all chunks pass through each layer together, so the matrix is written once, at the end"),
@@ -79,9 +82,10 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
         Flag("--show-statistics", "none", "refused", "`gguf inspect FILE --tensors` describes a matrix"),
         Flag("-p --prompt", "one", "refused", "put the text in a file and pass it with -f"),
         Flag("-e --escape", "none", "refused", "text is used as it is"),
-        Flag("--rope-scaling --rope-scale --rope-freq-base --rope-freq-scale --yarn-orig-ctx --yarn-ext-factor "
-             "--yarn-attn-factor --yarn-beta-slow --yarn-beta-fast --override-kv --lora --lora-scaled "
-             "--control-vector --control-vector-scaled --control-vector-layer-range", "one", "refused", _FROM_FILE),
+        Flag("--rope-scaling --rope-scale --rope-freq-base --rope-freq-scale --yarn-orig-ctx "
+             "--yarn-ext-factor --yarn-attn-factor --yarn-beta-slow --yarn-beta-fast --override-kv --lora "
+             "--lora-scaled --control-vector --control-vector-scaled --control-vector-layer-range",
+             "one", "refused", _FROM_FILE),
         Flag("-mu --model-url -dr --docker-repo -hff --hf-file", "one", "refused",
              "name a file on the Hub as owner/repo:TYPE, or download it first"),
         Flag("-hft --hf-token", "one", "refused", "set HF_TOKEN, or log in with `hf auth login`"),
@@ -94,7 +98,8 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
     ),
     "quantize": (
         Flag("--keep-split", "none", "refused", _ONE_FILE),
-        Flag("--prune-layers", "one", "refused", "layers cannot be removed; prune the checkpoint, or use llama-quantize"),
+        Flag("--prune-layers", "one", "refused",
+             "layers cannot be removed; prune the checkpoint, or use llama-quantize"),
     ),
     "inspect": (
         Flag("--verbose", "none", "ignored", _NO_LOG),

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from ggufkit import ModelFile
 
 PURPOSE_NOTES = {
-    "encoder-decoder": "This is an encoder-decoder model: run it with llama-completion. Programs and bindings that never "
+    "encoder-decoder": "This is an encoder-decoder model: run it with llama-completion. "
+    "Programs and bindings that never "
     'run the encoder, such as llama-cli, llama-server and Ollama, fail with "call llama_encode() first".',
     "embedding": "This is an embedding model: run it with llama-embedding, or llama-server --embeddings.",
 }
@@ -49,7 +50,8 @@ def report_model(result: ModelFile, as_json: bool) -> None:
     counts = Counter(tensor.type for tensor in result.tensors)
     show(
         f"  {size}, {human_count(result.parameters)} parameters, {result.bits_per_weight:.2f} bits a weight",
-        f"  {len(result.tensors):,} tensors: {', '.join(f'{count} {name}' for name, count in counts.most_common())}",
+        f"  {len(result.tensors):,} tensors: "
+        f"{', '.join(f'{count} {name}' for name, count in counts.most_common())}",
     )
     if result.written:
         show(*_ways_to_run(result))

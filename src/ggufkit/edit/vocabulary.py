@@ -22,7 +22,8 @@ def with_vocabulary(model: Model, source: Metadata, reporter: Reporter) -> Model
         if same < min(len(old.data), len(tokens)) / 2:
             reporter.warn(
                 f"Only {same:,} of {len(tokens):,} tokens keep their id. "
-                "Unless the old vocabulary was another model's, the new one is, and the result will write nonsense."
+                "Unless the old vocabulary was another model's, the new one is, "
+                "and the result will write nonsense."
             )
     kept = (_SEGMENT_COUNT,) if _TEMPLATES in source else (_SEGMENT_COUNT, _TEMPLATES)
     if _TEMPLATES in model.metadata and _TEMPLATES not in source:

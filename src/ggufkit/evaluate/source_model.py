@@ -73,6 +73,8 @@ class SourceModel:
             self._stored_bfloat16 = config.dtype == torch.bfloat16
             self._stored_mxfp4 = "mxfp4" in str(getattr(config, "quantization_config", ""))
             self.window: int | None = getattr(config.get_text_config(), "sliding_window", None)
+            rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+            self.rope_base: float | None = (rope.get("full_attention") or rope).get("rope_theta")
             self.dtype = _running_type(settings.model, config.dtype)
             self._module, report = self._loader(config).from_pretrained(
                 base,

@@ -18,7 +18,8 @@ _EPSILONS = ("attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon")
 def loader_check(headers: Sequence[Header], model: Model) -> Check:
     problems = [problem for header in headers for problem in container_problems(header)]
     problems += model_problems(model.metadata, model.tensors.values())
-    evidence = f"GGUF version {headers[0].version}, {plural(len(model.metadata), 'key')}, {plural(len(model.tensors), 'tensor')}"
+    keys, tensors = plural(len(model.metadata), "key"), plural(len(model.tensors), "tensor")
+    evidence = f"GGUF version {headers[0].version}, {keys}, {tensors}"
     return Check.of(LOADER_RULES, problems, evidence)
 
 

@@ -121,7 +121,8 @@ def _error_check(model: Model, errors: dict[str, float], problems: list[str]) ->
     if far := [name for name in ranked if errors[name] > error_limit(model.tensors[name])]:
         problems = [
             *problems,
-            f"{plural(len(far), 'tensor')} further off than rounding explains: {listing(list(map(shown, far)), 3)}",
+            f"{plural(len(far), 'tensor')} further off than rounding explains: "
+            f"{listing(list(map(shown, far)), 3)}",
         ]
     if problems or not errors:
         return Check.of(ERRORS, problems or ["no tensor could be compared"])
