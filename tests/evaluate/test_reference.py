@@ -6,11 +6,20 @@ from dataclasses import replace
 import peft
 import pytest
 import torch
+import transformers
 
 import ggufkit
-from fixtures.checkpoints import edit_config, load_reference, save_checkpoint
+from fixtures.checkpoints import (
+    DECODER,
+    edit_config,
+    edit_weights,
+    load_reference,
+    randomise,
+    save_checkpoint,
+)
 from fixtures.families.bert import save_bert, save_modules
 from fixtures.families.t5 import save_flan_t5
+from fixtures.tokenizers import save_byte_level_bpe
 from ggufkit.evaluate import reference, source_model
 from ggufkit.format.metadata import f32, string
 from ggufkit.format.reader import read_model
@@ -27,11 +36,6 @@ def exact(checkpoint):
 def quantized(llama, file, preset, folder):
     llama.run("llama-quantize", file, folder / f"{preset}.gguf", preset)
     return read_model(folder / f"{preset}.gguf")
-
-
-def change_rope_base(model):
-    model.metadata["llama.rope.freq_base"] = f32(500000)
-    return model
 
 
 def unpermute(model):
@@ -66,14 +70,42 @@ def test_files_from_llama_quantize_do_not_fail(llama, tiny_gguf, tiny_llama, tmp
 
 
 @pytest.mark.parametrize("preset", ["F16", "Q8_0", "Q4_K_M"])
-@pytest.mark.parametrize("fault", [change_rope_base, unpermute])
-def test_faults_fail(llama, tiny_gguf, tiny_llama, tmp_path, preset, fault):
-    assert check(fault(quantized(llama, tiny_gguf, preset, tmp_path)), tiny_llama).status == "failed"
+def test_unpermuted_rows_fail(llama, tiny_gguf, tiny_llama, tmp_path, preset):
+    assert check(unpermute(quantized(llama, tiny_gguf, preset, tmp_path)), tiny_llama).status == "failed"
+
+
+def test_a_wrong_rope_base_fails_even_at_two_bits(llama, tiny_gguf, tiny_llama, tmp_path):
+    model = quantized(llama, tiny_gguf, "Q2_K", tmp_path)
+    model.metadata["llama.rope.freq_base"] = f32(500000)
+    result = check(model, tiny_llama)
+    assert (result.status, "the rope base is 500000" in result.detail) == ("failed", True)
 
 
 def test_a_window_that_llama_cpp_ignores_is_not_passed(tmp_path):
     folder = save_checkpoint(tmp_path / "mistral", "mistral", sliding_window=32)
     assert check(read_model(exact(folder)), folder).status == "passed"
+
+
+def test_the_text_model_of_a_multimodal_source(tmp_path):
+    folder = tmp_path / "wrapper"
+    text = DECODER | {"model_type": "mistral", "vocab_size": save_byte_level_bpe(folder)}
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Mistral3Config(text_config=text, vision_config=vision, tie_word_embeddings=False)
+    randomise(transformers.AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
+    assert check(read_model(exact(folder)), folder).status == "passed"
+
+
+def test_bfloat16_is_allowed_its_rounding_of_outliers(tmp_path):
+    """As in GPT-2, a few large values of the head's input meet large weights that all tokens share."""
+
+    def add_outliers(tensors):
+        tensors["model.norm.weight"][:4] = 10
+        tensors["lm_head.weight"][:, :4] = 4 + tensors["lm_head.weight"][:, :4] / 10
+
+    folder = save_checkpoint(tmp_path / "model")
+    edit_weights(folder, add_outliers)
+    file = ggufkit.convert_model(folder, tmp_path, outtype="bf16").path
+    assert check(read_model(file), folder).status == "passed"
 
 
 def test_an_encoder_decoder(llama, tmp_path):
@@ -116,7 +148,7 @@ def test_a_large_source_runs_in_16_bits(tiny_gguf, tiny_llama, monkeypatch):
     monkeypatch.setattr(source_model, "_FLOAT32_WEIGHTS", 1000)
     in_16_bits = check(read_model(tiny_gguf), tiny_llama)
     assert (in_16_bits.status, in_16_bits.detail != in_float32.detail) == ("passed", True)
-    assert check(change_rope_base(read_model(tiny_gguf)), tiny_llama).status == "failed"
+    assert check(unpermute(read_model(tiny_gguf)), tiny_llama).status == "failed"
 
 
 def test_reasons_for_not_running(tiny_gguf, own_llama, monkeypatch):

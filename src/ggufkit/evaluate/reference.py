@@ -5,6 +5,7 @@ sound file from a faulty one. The bound comes from the source instead: it is run
 with its matrices plainly rounded to the file's bits a weight.
 """
 
+import math
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -87,6 +88,11 @@ def _compare(
         found = (
             f"KL divergence {distance:.2g} and the same top token at {agreement:.1%} of {len(got)} positions"
         )
+
+    # On so short a text, a wrong base can do less than quantizing does.
+    rope_base = settings.real("rope.freq_base", 10000.0)
+    if source.rope_base and not math.isclose(rope_base, source.rope_base, rel_tol=1e-6):
+        return "failed", f"{found}; the rope base is {rope_base:g}, and the source's is {source.rope_base:g}"
 
     unrelated = measure(expected, np.roll(expected, len(expected) // 2, axis=0))
     slack = _ARITHMETIC_BOUNDS[source.dtype] * min(1.0, unrelated)

@@ -22,7 +22,7 @@ Chunks = Sequence[Sequence[int]]
 
 _FLOAT32_WEIGHTS = 2_500_000_000  # a larger source runs in 16 bits
 _EXACT_BITS = 16.0
-_BFLOAT16_BITS = 10.0  # a block format of this size is as precise
+_BFLOAT16_BITS = 10.0  # about as precise as a block format of this size
 _BLOCK = 32
 _NOT_TEXT = re.compile(r"vision|visual|audio|projector|image_newline|pooler")
 _ROUTER = re.compile(r"router|[._]gate\.weight$")
@@ -167,12 +167,15 @@ class SourceModel:
         if bits.min() >= _EXACT_BITS:
             return _EXACT_BITS
         errors, sizes = 4.0**-bits, [tensor.weight_count for tensor in tensors]
-        # A small matrix may matter as much as a large one.
-        return float(-np.log2(max(errors.mean(), np.average(errors, weights=sizes))) / 2)
+        # A small matrix may matter as much as a large one, and a few coarse ones more than all the rest.
+        return float(-np.log2(max(errors.mean(), np.average(errors, weights=sizes), errors.max() / 3)) / 2)
 
 
 def _round(weight: torch.Tensor, bits: float) -> None:
     """To an even grid in each block, whose 16-bit scale takes half a bit a weight."""
+    if bits > _BFLOAT16_BITS - 0.1:  # which, unlike a grid, is coarsest for the largest weights
+        weight.copy_(weight.bfloat16())
+        return
     weight.data = weight.data.contiguous()
     for blocks in weight.view(-1, _BLOCK).split(1 << 15):  # type: ignore[no-untyped-call]
         values = blocks.float()

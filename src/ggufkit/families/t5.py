@@ -205,7 +205,7 @@ def position_buckets(tokens: int, buckets: int, causal: bool) -> np.ndarray:
     starts = near * (MAX_DISTANCE / near) ** (np.arange(each_way - near) / (each_way - near))
     edges = np.concatenate([np.arange(near), starts - 1e-6])
     bucket = np.searchsorted(edges, np.abs(ago), side="right") - 1
-    return bucket if causal else bucket + each_way * (ago < 0)
+    return np.asarray(bucket if causal else bucket + each_way * (ago < 0))
 
 
 def self_attention(m: Ops, x: Tensor) -> Tensor:
