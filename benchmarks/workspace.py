@@ -15,6 +15,8 @@ from pathlib import Path
 from fixtures.llama_cpp import LlamaCpp
 from ggufkit.corpus.shipped import calibration_text
 
+# An installed package has its bytecode, so an editable one must be allowed to write it.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 GGUF = [str(Path(sys.executable).with_name("gguf"))]
 
 

@@ -1,14 +1,12 @@
 """Encoding rows in a block type, in three separable stages: fit scales, round to codes, pack."""
 
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 
-from ggufkit.format.model import Bytes, Floats, TensorType, decode
+from ggufkit.format.model import Bytes, Floats, TensorType
 from ggufkit.quantize.grids import GRIDS, Grid
 from ggufkit.quantize.kernels.affine import fit_affine
-from ggufkit.quantize.kernels.bits import look_up
 from ggufkit.quantize.kernels.lanes import LANES
 from ggufkit.quantize.kernels.rounding import round_to_grid
 from ggufkit.quantize.kernels.symmetric import fit_symmetric
@@ -26,20 +24,6 @@ class Scales:
     offsets: Floats
     units: Floats
     offset_units: Floats
-
-
-@cache
-def _all_values(tensor_type: TensorType) -> Floats:
-    return decode(np.arange(2**16, dtype=np.uint16).view(np.uint8), tensor_type)
-
-
-def widen(stored: Bytes, tensor_type: TensorType) -> Floats:
-    """`decode`, several times faster for 16-bit floats."""
-    if tensor_type not in (TensorType.F16, TensorType.BF16):
-        return np.ascontiguousarray(decode(stored, tensor_type))
-    rows = np.empty((len(stored), stored.shape[1] // 2), np.float32)
-    look_up(_all_values(tensor_type), stored.view(np.uint16).reshape(-1), rows.reshape(-1))
-    return rows
 
 
 def _shares(importance: np.ndarray, length: int) -> Floats:

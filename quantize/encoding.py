@@ -32,7 +32,8 @@ def encode_rows(
     sample_rows: int = 0,
 ) -> Encoded:
     """Encode some rows of `source`, refusing values that the target would not hold."""
-    kind = source.type
+    # Numba compiles again for arrays that are read-only or not contiguous.
+    stored, kind = np.require(stored, requirements="CW"), source.type
     if kind is not target and kind not in FLOAT_TYPES:
         stored, kind = np.ascontiguousarray(decode(stored, kind)).view(np.uint8), TensorType.F32
     if kind in FLOAT_TYPES:
@@ -47,7 +48,7 @@ def encode_rows(
 
     from ggufkit.quantize import blocks  # imports Numba
 
-    rows, grid = blocks.widen(stored, kind), GRIDS[target]
+    rows, grid = cast(stored, kind, TensorType.F32).view(np.float32), GRIDS[target]
     scales = blocks.fit_scales(rows, grid, importance)
     codes = blocks.round_rows(rows, grid, scales)
     sample = blocks.grid_values(codes[:sample_rows], grid, scales) if sample_rows else rows[:0].copy()

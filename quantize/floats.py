@@ -1,12 +1,13 @@
-"""Casts between float types. They use numpy alone: importing Numba costs more than it would save."""
+"""The float types: their range, and casts between them."""
+
+from functools import cache
+from typing import Any
 
 import numpy as np
 from gguf import quants
+from numpy.typing import NDArray
 
 from ggufkit.format.model import Bytes, TensorType, decode
-
-_BFLOAT_OF_LEAST_NORMAL_HALF = 0x3880  # 2 ** -14
-_EXPONENT_BIAS_GAP = (127 - 15) << 7
 
 
 def peak_magnitude(stored: Bytes, tensor_type: TensorType) -> float:
@@ -25,15 +26,20 @@ def cast_plainly(stored: Bytes, source: TensorType, target: TensorType) -> Bytes
 
 
 def cast(stored: Bytes, source: TensorType, target: TensorType) -> Bytes:
-    """`cast_plainly` for values in the target's range, with a fast path for the usual conversion."""
-    if (source, target) != (TensorType.BF16, TensorType.F16):
-        return cast_plainly(stored, source, target)
-    bits = stored.view(np.uint16).reshape(-1)
-    half = bits & 0x7FFF
-    tiny = np.flatnonzero(half < _BFLOAT_OF_LEAST_NORMAL_HALF)
-    # Everything else is exact in float16, and only moves its exponent and fraction.
-    half -= _EXPONENT_BIAS_GAP
-    half *= 8
-    half |= bits & 0x8000
-    half[tiny] = (bits[tiny].astype(np.uint32) << 16).view(np.float32).astype(np.float16).view(np.uint16)
-    return half.view(np.uint8).reshape(stored.shape)
+    """`cast_plainly`, several times faster from a 16-bit type, which has few enough values for a table."""
+    if source is TensorType.F32:
+        return stored if target is source else cast_plainly(stored, source, target)
+
+    from ggufkit.quantize.kernels.bits import look_up  # imports Numba
+
+    table, bits = _every_value(source, target), stored.view(np.uint16).reshape(-1)
+    values = np.empty(len(bits), table.dtype)
+    look_up(table, bits, values)
+    return values.view(np.uint8).reshape(len(stored), -1)
+
+
+@cache
+def _every_value(source: TensorType, target: TensorType) -> NDArray[Any]:
+    with np.errstate(all="ignore"):  # values out of range are refused before they are looked up
+        table = cast_plainly(np.arange(2**16, dtype=np.uint16).view(np.uint8), source, target)
+    return table.view(np.uint32 if target is TensorType.F32 else np.uint16)

@@ -17,6 +17,7 @@ from ggufkit.runtime.threads import in_order
 
 # Large enough to hide Python's share of a job, small enough to stay in the processor's cache.
 _JOB_WEIGHTS = 1 << 20
+_CAST_JOB_WEIGHTS = 1 << 22  # casts and copies are so quick that handing jobs over would dominate
 _SAMPLE_ROWS = 2
 
 Importance = Mapping[str, Floats]  # [expert, column], by tensor name
@@ -51,7 +52,7 @@ class _Sample:
 def _jobs(plan: Plan, importance: Importance) -> Iterator[_Job]:
     for choice in plan.choices:
         source, columns = choice.source, importance.get(choice.source.name)
-        ranges = list(source.row_ranges(_JOB_WEIGHTS))
+        ranges = list(source.row_ranges(_JOB_WEIGHTS if choice.is_quantized else _CAST_JOB_WEIGHTS))
         for index, (start, stop) in enumerate(ranges):
             expert = start * source.matrix_count // source.row_count
             sampled = index in (0, len(ranges) // 2, len(ranges) - 1)

@@ -1,16 +1,15 @@
-"""Moving bits: widening 16-bit floats, and packing small integers into bytes."""
+"""Moving bits: casting 16-bit floats by table, and packing small integers into bytes."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufkit.format.model import Floats
 from ggufkit.quantize.kernels.jit import kernel
 
 
 @kernel
-def look_up(table: Floats, indexes: NDArray[np.uint16], values: Floats) -> None:
+def look_up(table: NDArray[Any], indexes: NDArray[np.uint16], values: NDArray[Any]) -> None:
     for at in range(len(indexes)):
         values[at] = table[indexes[at]]
 

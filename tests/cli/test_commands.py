@@ -156,7 +156,7 @@ def in_new_process(code, *arguments):
         ("--help", "torch numba numpy"),
         ("inspect m.gguf", "torch numba tokenizers"),
         ("edit m.gguf --vocab-from hf -o e.gguf", "torch numba"),
-        ("convert hf --outtype f16", "torch numba huggingface_hub"),
+        ("convert hf", "torch numba huggingface_hub"),
         ("quantize hf Q4_0", "torch"),
     ],
 )

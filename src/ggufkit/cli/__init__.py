@@ -1,5 +1,6 @@
 """The `gguf` command: a thin shell over the public functions, and the only code that prints."""
 
+import gc
 import io
 import signal
 import sys
@@ -73,4 +74,8 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a console may lack a model's script
-    sys.exit(run(sys.argv[1:]))
+    # Imports and vocabularies make a million small objects that live to the end. Walking them gains nothing.
+    gc.set_threshold(200_000)
+    status = run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)

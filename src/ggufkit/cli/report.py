@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 PURPOSE_NOTES = {
     "encoder-decoder": "This is an encoder-decoder model: run it with llama-completion. "
-    "Programs and bindings that never "
-    'run the encoder, such as llama-cli, llama-server and Ollama, fail with "call llama_encode() first".',
+    "llama-cli, llama-server and bindings that never run the encoder "
+    'give nonsense, or fail with "call llama_encode() first".',
     "embedding": "This is an embedding model: run it with llama-embedding, or llama-server --embeddings.",
 }
 
@@ -63,7 +63,7 @@ def _ways_to_run(result: ModelFile) -> list[str]:
         return [
             "",
             PURPOSE_NOTES[result.purpose],
-            f"  llama-completion -m {file} -no-cnv -p 'Translate to German: The house is big.'",
+            f"  llama-completion -m {file} --temp 0 -p 'translate English to German: The house is big.'",
         ]
     name = re.sub(r"[^a-z0-9_.]+", "-", result.path.stem.lower()).strip("-._")[:80] or "model"
     source = str(result.path) if result.path.is_absolute() else f"./{result.path}"

@@ -40,7 +40,9 @@ def output_check(model: Model, base: Path, adapter: Path | None, threads: int) -
         return Check(name, "not run", f"there is no forward pass for the architecture {model.architecture}")
     for package in ("transformers", "peft") if adapter else ("transformers",):
         if not find_spec(package):
-            return Check(name, "not run", f"{package} is not installed: pip install 'ggufkit[verify]'")
+            return Check(
+                name, "not run", f"{package} is not installed: it comes with ggufkit's [verify] extra"
+            )
     try:
         if problems := family.tensor_problems(model):
             return Check(name, "failed", f"the model cannot run: {'; '.join(problems)}")

@@ -86,8 +86,8 @@ class SourceModel:
         if missing := sorted(name for name in report["missing_keys"] if not _NOT_TEXT.search(name)):
             raise NotRunError(f"transformers does not find these weights in {base}: {listing(missing)}")
         if adapter:
-            with _in_transformers(f"merge {adapter} with PEFT"):
-                self._merge(adapter, settings.vocabulary)
+            with _in_transformers(f"load {adapter} with PEFT"):
+                self._attach(adapter, settings.vocabulary)
 
     def _loader(self, config: Any) -> Any:
         import transformers
@@ -100,14 +100,15 @@ class SourceModel:
             return transformers.AutoModelForImageTextToText
         return transformers.AutoModelForCausalLM
 
-    def _merge(self, adapter: Path, rows: int) -> None:
+    def _attach(self, adapter: Path, rows: int) -> None:
         from peft import PeftModel
 
         if rows != self.vocabulary:
             self._module.resize_token_embeddings(rows, mean_resizing=False)
-        # PEFT only warns when an adapter was trained on another class of model, and then merges nothing.
+        # PEFT only warns when an adapter was trained on another class of model, and then applies nothing.
         warnings.filterwarnings("error", ".*missing adapter keys")
-        self._module = PeftModel.from_pretrained(self._module, adapter, torch_device="cpu").merge_and_unload()
+        # Left unmerged: merging a tied embedding changes the head too, which is not the model that was trained.
+        self._module = PeftModel.from_pretrained(self._module, adapter, torch_device="cpu").get_base_model()
 
     @property
     def vocabulary(self) -> int:

@@ -12,6 +12,9 @@ from typing import Self
 from ggufkit.runtime.errors import GgufkitError, file_errors
 from ggufkit.runtime.units import human_size
 
+# For a larger write, Linux seeks large runs of free memory to cache it in, which can take several times as long.
+_PIECE_BYTES = 1 << 18
+
 
 @dataclass(frozen=True)
 class Output:
@@ -76,7 +79,7 @@ class PendingFile:
         with self._lock, file_errors("write", self._output.path):
             self._file.seek(offset)
             while rest:
-                rest = rest[self._file.write(rest) :]
+                rest = rest[self._file.write(rest[:_PIECE_BYTES]) :]
 
     def commit(self) -> None:
         with file_errors("write", self._output.path):
