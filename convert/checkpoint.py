@@ -1,5 +1,6 @@
 """A checkpoint's config, tokenizer, card and weights, brought together as one lazy model."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from ggufkit.convert.general import general_metadata
@@ -29,6 +30,7 @@ def open_checkpoint(
     family, config = family_of_config(checkpoint.config)
     if family.extra_files:
         checkpoint.fetch(family.extra_files)
+        config = replace(config, extras=checkpoint.folder_with(family.extra_files[0]))
     description = family.describe(config, reporter)
     stored = StoredTensors(family, {} if vocab_only else checkpoint.weights())
     name, architecture = name or checkpoint.name, {"general.architecture": string(family.architecture)}

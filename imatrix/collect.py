@@ -52,6 +52,8 @@ def estimate_seconds(settings: Settings, chunks: Sequence[Sequence[int]], thread
     )
     attention = 2 * settings.layers * settings.q_width
     operations = sum(2 * len(chunk) * (weights + attention * len(chunk)) for chunk in chunks)
+    if settings.model.purpose == "encoder-decoder":
+        operations /= 2  # each token passes through one of the two stacks
     return operations / (product_rate(threads) * _SHARE_OF_TIME_IN_PRODUCTS)
 
 

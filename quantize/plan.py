@@ -10,7 +10,7 @@ from gguf import GGML_QUANT_VERSION
 
 from ggufkit.format.metadata import Metadata, Value, u32
 from ggufkit.format.model import FLOAT_TYPES, Model, Tensor, TensorInfo, TensorType, bits_per_weight
-from ggufkit.format.rules import model_problems
+from ggufkit.format.rules import is_half_norm, is_language_model, model_problems
 from ggufkit.format.writer import Layout
 from ggufkit.quantize.overrides import Overrides
 from ggufkit.quantize.presets import Preset
@@ -93,6 +93,9 @@ def _choose(model: Model, preset: Preset, overrides: Overrides, facts: Facts) ->
     mixed = preset.is_quantized and not overrides.pure
     for name in sorted(model.tensors, key=lambda name: (_layer_of(name), name)):
         tensor, role = model.tensors[name], Role.of(name)
+        if is_half_norm(tensor) and is_language_model(model.metadata):
+            yield Choice(tensor, TensorType.F32, "llama.cpp needs F32 norms")
+            continue
         if not is_quantizable(tensor):
             yield Choice(tensor, tensor.type, "never quantized")
             continue

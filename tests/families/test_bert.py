@@ -116,3 +116,17 @@ def test_minilm_embeds_as_its_source(download, llama, tmp_path):
     assert cosines(expected, llama.embed(half, *texts)).min() > 0.9999
     small = ggufkit.quantize_model(folder, "Q4_K_M", tmp_path, calibrate=ggufkit.Calibration(chunks=2)).path
     assert cosines(expected, llama.embed(small, *texts)).min() > 0.98
+
+
+def test_an_adapters_own_pooling_wins(gguf, bert, tmp_path):
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModel
+
+    adapter = tmp_path / "adapter"
+    get_peft_model(AutoModel.from_pretrained(bert), LoraConfig(target_modules=["query"])).save_pretrained(
+        adapter
+    )
+    save_modules(bert, "cls_token")
+    save_modules(adapter, "lasttoken")
+    assert gguf("convert", adapter, "-o", "out.gguf").status == 0
+    assert metadata_of("out.gguf")["bert.pooling_type"] == 3

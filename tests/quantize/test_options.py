@@ -141,3 +141,12 @@ def test_a_packing_mistake_is_caught_before_the_rename(gguf, tiny_gguf, monkeypa
     Path("out.gguf").write_bytes(b"earlier")
     assert gguf("quantize", tiny_gguf, "out.gguf", "Q4_K_M", "--force").failed_with("does not read back")
     assert [(path.name, path.read_bytes()) for path in Path().iterdir()] == [("out.gguf", b"earlier")]
+
+
+def test_a_file_for_another_program_needs_none_of_llama_cpps_keys(gguf, tmp_path):
+    tensors = {"img_in.weight": np.ones((4, 256), np.float16), "key_norm.weight": np.ones(256, np.float16)}
+    write_gguf(tmp_path / "other.gguf", "flux", {}, tensors)
+    write_gguf(tmp_path / "llama.gguf", "llama", settings(), tensors)
+    for name, norm_type in (("other", "F16"), ("llama", "F32")):
+        assert gguf("quantize", f"{name}.gguf", "out.gguf", "Q4_K_M", "--force").status == 0
+        assert types_of("out.gguf") == {"img_in.weight": "Q4_K", "key_norm.weight": norm_type}

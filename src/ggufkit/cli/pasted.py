@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from typer.core import TyperCommand, TyperOption
+from typer.core import TyperArgument, TyperCommand, TyperOption
 
 from ggufkit.cli.terminal import show_message
 from ggufkit.runtime.errors import GgufkitError
@@ -97,6 +97,7 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
         Flag("--offline", "none", "refused", "set HF_HUB_OFFLINE=1"),
     ),
     "quantize": (
+        Flag("--device", "one", "ignored", _ON_CPU),
         Flag("--keep-split", "none", "refused", _ONE_FILE),
         Flag("--prune-layers", "one", "refused",
              "layers cannot be removed; prune the checkpoint, or use llama-quantize"),
@@ -114,6 +115,13 @@ class PastedCommand(TyperCommand):
         return super().parse_args(
             ctx, args if ctx.resilient_parsing else list(self._translate(ctx, deque(args)))
         )
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        """The arguments as the manual writes them, without the brackets that Typer would add."""
+        return [
+            *(str(param.metavar) for param in self.params if isinstance(param, TyperArgument)),
+            "[OPTIONS]",
+        ]
 
     def _translate(self, ctx: Any, words: deque[str]) -> Iterator[str]:
         flags = {name: flag for flag in FLAGS.get(self.name or "", ()) for name in flag.names.split()}

@@ -16,7 +16,7 @@ from ggufkit.corpus.chunks import cut_chunks, frame_of, longest_chunk, read_text
 from ggufkit.evaluate.source_model import Chunks, NotRunError, SourceModel, quiet_transformers
 from ggufkit.families import known_family
 from ggufkit.families.parts.family import Family
-from ggufkit.families.parts.pooling import pool, read_pooling
+from ggufkit.families.parts.pooling import MODULES, pool, read_pooling
 from ggufkit.format.model import Model
 from ggufkit.forward.runner import Runner
 from ggufkit.forward.settings import Settings
@@ -34,7 +34,7 @@ _PLAINLY_WRONG = 0.1  # the least that a gross fault gives, even where all token
 
 
 def output_check(model: Model, base: Path, adapter: Path | None, threads: int) -> Check:
-    """`base` is the source's folder, and `adapter` that of a PEFT adapter to merge into it."""
+    """`base` is the source's folder, and `adapter` that of a PEFT adapter to apply to it."""
     name = "embeddings" if model.purpose == "embedding" else "logits"
     if not (family := known_family(model)):
         return Check(name, "not run", f"there is no forward pass for the architecture {model.architecture}")
@@ -59,7 +59,8 @@ def _compare(
 ) -> tuple[Status, str]:
     settings, embeds = family.settings(model), model.purpose == "embedding"
     pooling = model.layer_setting("pooling_type")
-    if embeds and (wanted := read_pooling(base, Reporter())) not in (None, pooling):
+    pooling_folder = adapter if adapter and (adapter / MODULES).exists() else base
+    if embeds and (wanted := read_pooling(pooling_folder, Reporter())) not in (None, pooling):
         return (
             "failed",
             f"the file's pooling type is {pooling}, and the source's is {wanted:d} ({wanted.name})",

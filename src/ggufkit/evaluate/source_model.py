@@ -107,7 +107,7 @@ class SourceModel:
             self._module.resize_token_embeddings(rows, mean_resizing=False)
         # PEFT only warns when an adapter was trained on another class of model, and then applies nothing.
         warnings.filterwarnings("error", ".*missing adapter keys")
-        # Left unmerged: merging a tied embedding changes the head too, which is not the model that was trained.
+        # Left unmerged: merging into a tied embedding would change the head too, which training did not.
         self._module = PeftModel.from_pretrained(self._module, adapter, torch_device="cpu").get_base_model()
 
     @property

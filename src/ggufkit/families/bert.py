@@ -98,7 +98,7 @@ def describe_bert(config: Config, reporter: Reporter, dropped_positions: int = 0
         raise config.unsupported(f"{positions} position embeddings")
     if config.flag("is_decoder", False):
         raise config.unsupported("a decoder (is_decoder)")
-    if (pooling := read_pooling(config.path.parent, reporter)) is None:
+    if (pooling := read_pooling(config.extras or config.path.parent, reporter)) is None:
         reporter.note(
             f"No {MODULES} names a pooling, so the file asks for the mean of the tokens, as "
             "sentence-transformers would. llama.cpp's --pooling chooses another."

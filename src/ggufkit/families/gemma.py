@@ -6,18 +6,15 @@ import math
 from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar
 
-import numpy as np
-
 from ggufkit.families.parts import decoder
 from ggufkit.families.parts.family import Description, Family, Stored, Weight
 from ggufkit.families.parts.rope_config import ATTENTION_FACTOR, PLAIN_ROPE, RopeSupport, describe_rope
-from ggufkit.families.parts.transforms import plus_one
+from ggufkit.families.parts.transforms import plus_one, with_copies
 from ggufkit.families.parts.windows import FULL, SLIDING, describe_period, sliding_layers
 from ggufkit.format import model
 from ggufkit.format.metadata import Value, f32, u32
 from ggufkit.forward.graph import Graph, Stack, Step
 from ggufkit.forward.settings import Rope, Settings
-from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import Reporter
 from ggufkit.sources.config import Config
 
@@ -47,21 +44,9 @@ def _norms_plus_one(weights: dict[str, Weight]) -> dict[str, Weight]:
 def _embedding_that_is_the_head(stored: Stored, settings: Settings) -> model.Tensor:
     """llama.cpp's Gemma 2 has no output matrix, so a stored one must repeat the embedding."""
     embedding = stored.take("model.embed_tokens.weight")
-    if "lm_head.weight" not in stored:
-        return embedding
-    head = stored.take("lm_head.weight")
-
-    def read(start: int, stop: int) -> model.Bytes:
-        if head.shape != embedding.shape or not np.array_equal(
-            head.values(start, stop), embedding.values(start, stop), equal_nan=True
-        ):
-            raise GgufkitError(
-                f"{head.name} differs from {embedding.name}, and in llama.cpp's Gemma 2 they are one matrix.",
-                "If the head was not trained apart, remove it from the checkpoint.",
-            )
-        return embedding.read(start, stop)
-
-    return replace(embedding, read=read)
+    heads = [stored.take("lm_head.weight")] if "lm_head.weight" in stored else []
+    why_one = "In llama.cpp's Gemma 2 they are one matrix. If the head was not trained apart, remove it."
+    return with_copies(embedding, heads, why_one)
 
 
 class GemmaSettings(Settings):

@@ -10,13 +10,11 @@ import numpy as np
 
 from ggufkit.families.parts.decoder import TANH_GELU, head
 from ggufkit.families.parts.family import Assembly, Description, Family, Stored, Weight
-from ggufkit.families.parts.transforms import computed
+from ggufkit.families.parts.transforms import computed, with_copies
 from ggufkit.format.metadata import f32, u32
-from ggufkit.format.model import Bytes
 from ggufkit.format.model import Tensor as StoredTensor
 from ggufkit.forward.graph import Graph, Stack, encoder_length
 from ggufkit.forward.settings import Settings
-from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import Reporter
 from ggufkit.sources.config import Config
 
@@ -44,24 +42,13 @@ class T5Settings(Settings):
 
 
 def shared_embedding(stored: Stored, settings: T5Settings) -> StoredTensor:
-    """A checkpoint may hold it under any or all of these names. Copies are compared as they are read."""
+    """A checkpoint may hold it under any or all of these names."""
     names = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
     first, *copies = [stored.take(name) for name in names if name in stored] or [
         stored.take("lm_head.weight" if settings.real(FOLDED_SCALE, 0.0) else names[0])
     ]
-
-    def read(start: int, stop: int) -> Bytes:
-        for copy in copies:
-            if copy.shape != first.shape or not np.array_equal(
-                copy.values(start, stop), first.values(start, stop), equal_nan=True
-            ):
-                raise GgufkitError(
-                    f"The checkpoint's {copy.name} differs from {first.name}.",
-                    "llama.cpp has one embedding for encoder and decoder, so it would run another model.",
-                )
-        return first.read(start, stop)
-
-    return replace(first, read=read)
+    why_one = "llama.cpp has one embedding for encoder and decoder, so it would run another model."
+    return with_copies(first, copies, why_one)
 
 
 def fold_scale(norm: StoredTensor, settings: T5Settings) -> StoredTensor:
@@ -131,9 +118,8 @@ def position_weights(stack: str, source: str) -> dict[str, Weight]:
     }
 
 
-UNUSED_BIAS = (
-    "dec.blk.0.cross_attn_rel_b.weight"  # of the first checkpoints, which llama.cpp's converter keeps
-)
+# The first checkpoints have it, and llama.cpp's converter keeps it.
+UNUSED_BIAS = "dec.blk.0.cross_attn_rel_b.weight"
 WEIGHTS = {
     "token_embd.weight": Weight(shared_embedding, "width vocabulary"),
     "output.weight": Weight("lm_head.weight", "width vocabulary", optional=True),

@@ -3,16 +3,17 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from gguf import MODEL_ARCH_NAMES
+
 from ggufkit.format.header import DEFAULT_ALIGNMENT, Header, aligned
 from ggufkit.format.metadata import Metadata, ValueType
-from ggufkit.format.model import TensorInfo
+from ggufkit.format.model import TensorInfo, TensorType
 from ggufkit.runtime.errors import listing
 
 MAX_NAME_BYTES = 63
 _LIMITS = {"block_count": 512, "expert_count": 1024}
 _REQUIRED_SETTINGS = ("context_length", "embedding_length", "block_count")
-# Files that accompany a model are not loaded as one, and need none of its settings.
-_COMPANION_ARCHITECTURES = ("clip", "controlvector")
+_LANGUAGE_MODELS = set(MODEL_ARCH_NAMES.values()) - {"clip"}
 
 _COUNT, _REAL, _TEXT, _FLAG = ("UINT32",), ("FLOAT32",), ("STRING",), ("BOOL",)
 _COUNT_PER_LAYER = ("UINT32", "UINT32[]", "INT32[]")
@@ -62,6 +63,16 @@ def container_problems(header: Header) -> list[str]:
     return problems
 
 
+def is_language_model(metadata: Metadata) -> bool:
+    """Adapters, projectors and other programs' models are GGUF files too, but not for llama.cpp's loader."""
+    known = metadata.optional("general.architecture", str) in _LANGUAGE_MODELS
+    return known and metadata.optional("general.type", str) != "adapter"
+
+
+def is_half_norm(tensor: TensorInfo) -> bool:
+    return tensor.name.endswith("_norm.weight") and tensor.type is not TensorType.F32
+
+
 def model_problems(metadata: Metadata, tensors: Iterable[TensorInfo]) -> list[str]:
     """Faults in a model's keys and tensors, which can be found before any of it is written."""
     if "general.architecture" not in metadata:
@@ -74,9 +85,11 @@ def model_problems(metadata: Metadata, tensors: Iterable[TensorInfo]) -> list[st
         if key in metadata and metadata[key].type_name not in types
     ]
     if not problems:
-        problems += [*_setting_problems(metadata, prefix), *_vocabulary_problems(metadata)]
-    half_norms = [t.name for t in tensors if t.name.endswith("_norm.weight") and t.type.name != "F32"]
-    if half_norms:
+        problems += _vocabulary_problems(metadata)
+    if problems or not is_language_model(metadata):
+        return problems
+    problems += _setting_problems(metadata, prefix)
+    if half_norms := [tensor.name for tensor in tensors if is_half_norm(tensor)]:
         problems.append(f"norm weights must be F32, and these are not: {listing(half_norms)}")
     return problems
 
@@ -95,8 +108,6 @@ def _name_problems(tensors: Iterable[TensorInfo]) -> list[str]:
 
 
 def _setting_problems(metadata: Metadata, prefix: str) -> Iterator[str]:
-    if prefix in _COMPANION_ARCHITECTURES or metadata.optional("general.type", str) == "adapter":
-        return
     for key in _REQUIRED_SETTINGS:
         if f"{prefix}.{key}" not in metadata:
             yield f"the key {prefix}.{key} is missing"

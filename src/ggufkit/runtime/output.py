@@ -12,7 +12,7 @@ from typing import Self
 from ggufkit.runtime.errors import GgufkitError, file_errors
 from ggufkit.runtime.units import human_size
 
-# For a larger write, Linux seeks large runs of free memory to cache it in, which can take several times as long.
+# Linux caches a larger write in large runs of free memory, which can take several times as long to get.
 _PIECE_BYTES = 1 << 18
 
 

@@ -26,11 +26,15 @@ def read_bytes(path: Path) -> bytes:
     return data
 
 
-def read_json_object(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Any:
     try:
-        document = json.loads(read_bytes(path))
+        return json.loads(read_bytes(path))
     except (ValueError, RecursionError) as error:
         raise GgufkitError(f"{path} is not valid JSON: {error}.") from error
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    document = read_json(path)
     if not isinstance(document, dict):
         raise GgufkitError(f"{path} should hold a JSON object, in braces.")
     return document

@@ -17,6 +17,7 @@ class Config:
 
     path: Path
     fields: Mapping[str, Any]
+    extras: Path | None = None  # the folder of a family's further files, if it is not this file's
 
     def __contains__(self, key: str) -> bool:
         return self.fields.get(key) is not None

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import zip_longest
 from typing import Any, Protocol
 
 from ggufkit.format.metadata import Value
@@ -51,8 +50,7 @@ class Weight:
         expected = tuple(
             int(size) if size.isdigit() else getattr(settings, size) for size in self.shape.split()
         )
-        # llama.cpp ignores outer dimensions of one, and drops them from the files that it writes.
-        if all(a == b for a, b in zip_longest(tensor.shape, expected, fillvalue=1)):
+        if tensor.has_shape(expected):
             return None
         return (
             f"{tensor.name} has the shape {list(tensor.shape[::-1])}, "

@@ -1,6 +1,5 @@
 """How sentence-transformers makes one embedding of a text's tokens, as far as GGUF can state it."""
 
-import json
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -8,7 +7,7 @@ from gguf import PoolingType
 
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import Reporter
-from ggufkit.runtime.text import read_bytes, read_json_object
+from ggufkit.runtime.text import read_json, read_json_object
 from ggufkit.sources.config import Config
 
 Rows = TypeVar("Rows")
@@ -50,10 +49,7 @@ def pool(states: Rows, pooling: int) -> Rows:
 def _read_modules(path: Path) -> list[Config]:
     if not path.is_file():
         return []
-    try:
-        modules = json.loads(read_bytes(path))
-    except (ValueError, RecursionError) as error:
-        raise GgufkitError(f"{path} is not valid JSON: {error}.") from error
+    modules = read_json(path)
     if not isinstance(modules, list) or not all(isinstance(module, dict) for module in modules):
         raise GgufkitError(f"{path} is not a list of modules.")
     return [Config(path, module) for module in modules]

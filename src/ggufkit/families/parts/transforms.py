@@ -46,6 +46,20 @@ def plus_one(tensor: Tensor, settings: Settings) -> Tensor:
     return computed(tensor, lambda values: values + 1)
 
 
+def with_copies(tensor: Tensor, copies: Sequence[Tensor], why_one: str) -> Tensor:
+    """A tensor that the checkpoint stores more than once. The copies are compared as it is read."""
+
+    def read(start: int, stop: int) -> Bytes:
+        for copy in copies:
+            if copy.shape != tensor.shape or not np.array_equal(
+                copy.values(start, stop), tensor.values(start, stop), equal_nan=True
+            ):
+                raise GgufkitError(f"The checkpoint's {copy.name} differs from {tensor.name}.", why_one)
+        return tensor.read(start, stop)
+
+    return replace(tensor, read=read)
+
+
 def joined(parts: Sequence[Tensor], shape: tuple[int, ...]) -> Tensor:
     """The rows of equally shaped parts, one part after another."""
     first = parts[0]
