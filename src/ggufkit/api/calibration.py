@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ggufkit.api.opening import StrPath
 from ggufkit.format.model import Model
@@ -12,6 +13,10 @@ from ggufkit.imatrix.matrix import Imatrix
 from ggufkit.runtime.errors import GgufkitError, problems_error
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.units import human_duration, plural
+
+if TYPE_CHECKING:
+    from ggufkit.forward.graph import Graph
+    from ggufkit.forward.settings import Settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,44 +47,72 @@ class Calibration:
             )
 
 
-class CalibrationRun:
-    """Reads the text at once, so that a bad file is found before a model is downloaded."""
+@dataclass(frozen=True)
+class Prepared:
+    """A model and a text, ready to run. `description` reads "32 chunks of 512 tokens from notes.txt"."""
 
-    def __init__(self, options: Calibration, threads: int, reporter: Reporter) -> None:
+    settings: "Settings"
+    graph: "Graph"
+    chunks: list[list[int]]
+    chunk_size: int
+    datasets: tuple[str, ...]
+    description: str
+
+
+class CalibrationRun:
+    """Reads the text at once, so that a bad file is found before a model is downloaded.
+
+    `for_evaluation` makes the default all of the shipped evaluation text, which calibration never sees.
+    """
+
+    def __init__(
+        self, options: Calibration, threads: int, reporter: Reporter, *, for_evaluation: bool = False
+    ) -> None:
         from ggufkit.corpus.chunks import read_texts
 
         self._options = options
         self._threads = threads
         self._reporter = reporter
-        self._texts = read_texts(
-            [Path(file).expanduser() for file in options.files], reporter, options.encoding
-        )
+        self._for_evaluation = for_evaluation
+        paths = [Path(file).expanduser() for file in options.files]
+        self._texts = read_texts(paths, reporter, options.encoding, for_evaluation=for_evaluation)
 
-    def run(self, model: Model, *, process_output: bool = False, dry_run: bool = False) -> Imatrix:
-        """A dry run says what the real one would take, and gives a matrix without entries."""
+    def prepare(self, model: Model, *, whole_shipped_text: bool = False) -> Prepared:
+        """`whole_shipped_text` lifts the default limit, but not one that the options give."""
         from ggufkit.families import family_of_model
 
         family = family_of_model(model)
         if problems := family.tensor_problems(model):
             raise problems_error(f"The model is not a whole {family.architecture} model", problems)
         size = self._chunk_size(model)
-        settings, chunks = family.settings(model), self._cut(model, size)
+        settings = family.settings(model)
+        chunks = self._cut(model, size, whole_shipped_text or self._for_evaluation)
+        datasets = tuple(text.name for text in self._texts)
+        shipped = "the shipped evaluation text" if self._for_evaluation else "the shipped text"
+        description = (
+            f"{plural(len(chunks), 'chunk')} of {max(map(len, chunks)):,} tokens from "
+            f"{', '.join(datasets) if self._options.files else shipped}"
+        )
+        return Prepared(settings, family.graph, chunks, size, datasets, description)
+
+    def run(self, model: Model, *, process_output: bool = False, dry_run: bool = False) -> Imatrix:
+        """A dry run says what the real one would take, and gives a matrix without entries."""
+        prepared = self.prepare(model)
 
         from ggufkit.imatrix.collect import collect, estimate_seconds  # imports torch
 
-        datasets = tuple(text.name for text in self._texts)
+        settings, chunks = prepared.settings, prepared.chunks
         self._reporter.note(
-            f"Calibration on {plural(len(chunks), 'chunk')} of {max(map(len, chunks)):,} tokens from "
-            f"{', '.join(datasets) if self._options.files else 'the shipped text'} is estimated to take "
+            f"Calibration on {prepared.description} is estimated to take "
             f"{human_duration(estimate_seconds(settings, chunks, self._threads))} "
             f"on {plural(self._threads, 'thread')}."
         )
         entries = (
             {}
             if dry_run
-            else collect(settings, family.graph, chunks, self._threads, process_output, self._reporter)
+            else collect(settings, prepared.graph, chunks, self._threads, process_output, self._reporter)
         )
-        return Imatrix(entries, datasets, len(chunks), size, fingerprint(model))
+        return Imatrix(entries, prepared.datasets, len(chunks), prepared.chunk_size, fingerprint(model))
 
     def _chunk_size(self, model: Model) -> int:
         from ggufkit.corpus.chunks import longest_chunk
@@ -93,12 +126,12 @@ class CalibrationRun:
         self._reporter.warn(f"Chunks of {size:,} tokens exceed the model's context of {longest:,}.")
         return size
 
-    def _cut(self, model: Model, size: int) -> list[list[int]]:
+    def _cut(self, model: Model, size: int, whole_shipped_text: bool) -> list[list[int]]:
         from ggufkit.corpus.chunks import SHIPPED_TOKENS, cut_chunks, frame_of
         from ggufkit.vocab.tokenizer import load_tokenizer
 
         options, limit, tokenizer = self._options, self._options.chunks, load_tokenizer(model.metadata)
-        if limit is None and not options.files:
+        if limit is None and not options.files and not whole_shipped_text:
             limit = max(1, SHIPPED_TOKENS // size)
         return cut_chunks(
             self._texts,
@@ -109,4 +142,5 @@ class CalibrationRun:
             limit=None if limit == -1 else limit,
             parse_special=options.parse_special,
             frame=frame_of(model, tokenizer),
+            for_evaluation=self._for_evaluation,
         )

@@ -62,16 +62,21 @@ def longest_chunk(model: Model) -> int:
     return model.layer_setting("context_length") * (2 if model.purpose == "encoder-decoder" else 1)
 
 
-def read_texts(paths: Sequence[Path], reporter: Reporter, encoding: str | None) -> list[Text]:
+def read_texts(
+    paths: Sequence[Path], reporter: Reporter, encoding: str | None, *, for_evaluation: bool = False
+) -> list[Text]:
     """The given files, or the shipped text if there are none."""
     texts = []
     for path in paths:
         content = read_text(path, reporter, encoding).removesuffix("\n")
         if not content.strip():
             raise GgufkitError(
-                f"The calibration text {path} is empty.", "Leave out -f to use the shipped text."
+                f"The {'evaluation' if for_evaluation else 'calibration'} text {path} is empty.",
+                "Leave out -f to use the shipped text.",
             )
         texts.append(Text(path.name, content))
+    if for_evaluation:
+        return texts or [Text(shipped.EVALUATION_NAME, shipped.evaluation_text())]
     return texts or [Text(shipped.NAME, shipped.calibration_text())]
 
 
@@ -85,6 +90,7 @@ def cut_chunks(
     limit: int | None = None,
     parse_special: bool = False,
     frame: Frame | None = None,
+    for_evaluation: bool = False,
 ) -> list[list[int]]:
     """Whole chunks of `size` tokens, frame included. Texts take turns, so that a limit draws on each."""
     if size <= len(frame or ()):
@@ -109,8 +115,8 @@ def cut_chunks(
         reporter.note(f"The text has only {plural(len(chunks), 'chunk')} to use, not {limit:,}.")
     if (tokens := sum(map(len, chunks))) < _FEW_TOKENS:
         reporter.warn(
-            f"The text gives only {plural(tokens, 'token')}, which is too few for a dependable matrix. "
-            "Use more text."
+            f"The text gives only {plural(tokens, 'token')}, which is too few for a dependable "
+            f"{'measurement' if for_evaluation else 'matrix'}. Use more text."
         )
     if frame is not None:
         return [frame.around(chunk) for chunk in chunks[:limit]]

@@ -1,9 +1,10 @@
-"""The default calibration text. All of it is model-written."""
+"""The default texts for calibration and for evaluation. All of both is model-written."""
 
 import json
 from importlib.resources import files
 
 NAME = "ggufkit-calibration-1"
+EVALUATION_NAME = "ggufkit-evaluation-1"
 _SEPARATOR = "\n%%\n"
 
 
@@ -25,3 +26,8 @@ def calibration_text() -> str:
         (index / len(passages), passage) for passages in kinds for index, passage in enumerate(passages)
     ]
     return "\n\n".join(passage for _, passage in sorted(placed, key=lambda pair: pair[0]))
+
+
+def evaluation_text() -> str:
+    """Shares no passage with the calibration text, so that overfitting shows."""
+    return _read("evaluation.txt").replace(_SEPARATOR, "\n\n")
