@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from ggufkit.api.calibration import Calibration
     from ggufkit.api.conversion import convert_model
+    from ggufkit.api.evaluation import Evaluation, FileScore, evaluate_files
     from ggufkit.api.importance import compute_imatrix
     from ggufkit.api.inspection import FileInfo, inspect_file
     from ggufkit.api.quantization import quantize_model
@@ -23,7 +24,9 @@ if TYPE_CHECKING:
 __all__ = [
     "Calibration",
     "Check",
+    "Evaluation",
     "FileInfo",
+    "FileScore",
     "GgufkitError",
     "ImatrixFile",
     "ModelFile",
@@ -35,6 +38,7 @@ __all__ = [
     "compute_imatrix",
     "convert_model",
     "edit_file",
+    "evaluate_files",
     "inspect_file",
     "quantize_model",
     "tokenize_text",
@@ -45,7 +49,9 @@ __all__ = [
 _HOMES = {
     "Calibration": "api.calibration",
     "Check": "runtime.checks",
+    "Evaluation": "api.evaluation",
     "FileInfo": "api.inspection",
+    "FileScore": "api.evaluation",
     "GgufkitError": "runtime.errors",
     "ImatrixFile": "api.results",
     "ModelFile": "api.results",
@@ -57,6 +63,7 @@ _HOMES = {
     "compute_imatrix": "api.importance",
     "convert_model": "api.conversion",
     "edit_file": "api.vocabulary",
+    "evaluate_files": "api.evaluation",
     "inspect_file": "api.inspection",
     "quantize_model": "api.quantization",
     "tokenize_text": "api.vocabulary",

@@ -10,6 +10,7 @@ import typer
 
 from ggufkit.cli.convert import convert
 from ggufkit.cli.edit import edit
+from ggufkit.cli.evaluate import evaluate
 from ggufkit.cli.imatrix import imatrix
 from ggufkit.cli.inspect import inspect
 from ggufkit.cli.pasted import PastedCommand
@@ -25,8 +26,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (quantize, convert, imatrix, inspect, verify, tokenize, edit):
-    app.command(cls=PastedCommand)(command)
+for command in (quantize, convert, imatrix, inspect, verify, evaluate, tokenize, edit):
+    app.command("eval" if command is evaluate else None, cls=PastedCommand)(command)
 
 
 def _show_version(asked: bool) -> None:

@@ -1,0 +1,120 @@
+"""`gguf eval`."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import ggufkit
+from ggufkit.cli import options
+from ggufkit.cli.terminal import columns, show, show_json, showing_events
+from ggufkit.runtime.units import human_size, plural
+
+if TYPE_CHECKING:
+    from ggufkit import Evaluation, FileScore
+
+_HEADINGS = ("file", "size", "bits", "KL divergence", "99th pct", "perplexity", "same top")
+
+
+def evaluate(
+    files: Annotated[
+        list[str],
+        Argument(metavar="FILE...", help="GGUF files: paths, or owner/repo:TYPE.", show_default=False),
+    ],
+    reference: Annotated[
+        str,
+        Option(metavar="MODEL", help=f"What they were made from. {options.MODEL_HELP}", show_default=False),
+    ],
+    texts: Annotated[
+        list[str] | None,
+        Option("-f", "--file", metavar="TEXT", help="Text to score; repeatable. [default: a shipped text]"),
+    ] = None,
+    chunks: Annotated[int | None, Option(metavar="N", help="Chunks to use. [default: all]")] = None,
+    chunk_size: options.ChunkSize = 512,
+    encoding: options.Encoding = None,
+    plot: Annotated[
+        str | None,
+        Option("-o", "--plot", metavar="OUT.png", help="Draw divergence against size, as PNG, SVG or PDF."),
+    ] = None,
+    vocab_type: options.VocabType = None,
+    pre: options.Pre = None,
+    allow_mismatch: options.AllowMismatch = False,
+    revision: options.Revision = None,
+    base: options.Base = None,
+    threads: options.Threads = None,
+    force: options.Force = False,
+    quiet: options.Quiet = False,
+    as_json: options.Json = False,
+) -> None:
+    """Score files against the model that they were made from.
+
+    \b
+    Example:
+      gguf eval SmolLM2-135M-Instruct-Q*.gguf --reference HuggingFaceTB/SmolLM2-135M-Instruct
+    """
+    with showing_events(quiet) as on_event:
+        result = ggufkit.evaluate_files(
+            files,
+            reference,
+            texts=texts or (),
+            chunks=chunks,
+            chunk_size=chunk_size,
+            encoding=encoding,
+            plot=plot,
+            vocabulary=ggufkit.VocabOptions(vocab_type, pre, allow_mismatch),
+            revision=revision,
+            base=base,
+            threads=threads,
+            force=force,
+            on_event=on_event,
+        )
+    if as_json:
+        show_json(asdict(result, dict_factory=_json_object))
+    else:
+        _show_table(result, files)
+    raise typer.Exit(0 if all(file.finite for file in result.files) else 1)
+
+
+def _json_object(fields: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """A perplexity can overflow, and JSON has no infinity."""
+    return {name: None if value == math.inf else value for name, value in fields}
+
+
+def _show_table(result: "Evaluation", names: list[str]) -> None:
+    # One number of decimals lines the column up, and the best file still gets three digits.
+    least = min((file.divergence for file in result.files if file.divergence), default=1.0)
+    decimals = min(max(2 - math.floor(math.log10(least)), 4), 7)
+    rows = [
+        _HEADINGS,
+        *(_row(name, file, decimals) for name, file in zip(names, result.files, strict=True)),
+        ("reference", "", "", "", "", _perplexity(result.reference_perplexity), ""),
+    ]
+    show(
+        *columns(rows, right=range(1, len(_HEADINGS)), indent=""),
+        "",
+        f"Reference: {result.reference}",
+        f"Scored {plural(result.tokens, 'token')} in {plural(result.chunks, 'chunk')} of "
+        f"{', '.join(result.datasets)}. Divergence is in nats, +/- its standard error.",
+    )
+    if result.plot:
+        show(f"Wrote {result.plot}")
+
+
+def _row(name: str, file: "FileScore", decimals: int) -> tuple[str, ...]:
+    facts = name, human_size(file.size), f"{file.bits_per_weight:.2f}"
+    if file.perplexity is None:
+        return *facts, "not finite", "-", "-", "-"
+    return (
+        *facts,
+        f"{file.divergence:.{decimals}f} +/- {file.standard_error:.{decimals}f}",
+        f"{file.percentile_99:.{decimals - 1}f}",
+        _perplexity(file.perplexity),
+        f"{file.top_agreement:.1%}",
+    )
+
+
+def _perplexity(value: float) -> str:
+    return f"{value:.3f}" if value < 1e6 else f"{value:.2e}"

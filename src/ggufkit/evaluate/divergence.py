@@ -1,0 +1,155 @@
+"""Scoring models against a reference, at the positions that llama-perplexity scores.
+
+Logits are never kept. With a large vocabulary a whole head in float32 takes gigabytes too, so each slice
+of the two heads is loaded once and taken over all positions, as the runner does with a layer.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ggufkit.evaluate.logits import Comparison, Doubles
+from ggufkit.families import family_of_model
+from ggufkit.format.model import Model
+from ggufkit.format.model import Tensor as StoredTensor
+from ggufkit.forward.cpu import chunk_workers
+from ggufkit.forward.graph import encoder_length
+from ggufkit.forward.runner import Runner
+from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.progress import Reporter
+from ggufkit.runtime.threads import in_order
+
+_SLICE_TOKENS = 4096
+_JOB_POSITIONS = 256
+_HEAD_MATRICES = ("output.weight", "token_embd.weight")  # a row for each token
+
+Chunks = Sequence[Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Score:
+    divergence: float
+    standard_error: float
+    percentile_99: float
+    perplexity: float
+    top_agreement: float
+
+
+def scored_count(model: Model, chunk: Sequence[int]) -> int:
+    """How many of a chunk's last tokens are predicted and scored.
+
+    A decoder's first half only gives context. An encoder-decoder's first half is the encoder's.
+    """
+    first = encoder_length(len(chunk)) if model.purpose == "encoder-decoder" else len(chunk) // 2
+    return max(len(chunk) - 1 - first, 0)
+
+
+class Reference:
+    """A model whose layers have run. Only the first `vocabulary` tokens are compared."""
+
+    def __init__(
+        self, model: Model, chunks: Chunks, vocabulary: int, threads: int, reporter: Reporter
+    ) -> None:
+        self._model = model
+        self._chunks = [chunk for chunk in chunks if scored_count(model, chunk)]
+        self._vocabulary = vocabulary
+        self._threads = threads
+        self._reporter = reporter
+        self.perplexity = math.nan  # known after the first `score`
+
+        runner = _runner(model, threads)
+        advance = reporter.task("Running the reference", runner.layer_steps * len(self._chunks))
+        self._states = self._scored_states(runner, advance)
+        self._require_finite(all(bool(state.isfinite().all()) for state in self._states))
+
+    def score(self, model: Model, name: str) -> Score | None:
+        """None if any of the model's logits is NaN or infinite."""
+        runner = _runner(model, self._threads)
+        advance = self._reporter.task(f"Running {name}", runner.layer_steps * len(self._chunks))
+        comparisons = self._compare(model, self._scored_states(runner, advance), name)
+        self._require_finite(all(part.reference.finite for part in comparisons))
+        self.perplexity = _perplexity(np.concatenate([part.reference.surprise for part in comparisons]))
+        if not all(part.file.finite for part in comparisons):
+            return None
+        divergences = np.concatenate([part.divergence for part in comparisons])
+        if not np.isfinite(divergences).all():
+            return None
+        agrees = np.concatenate([part.reference.top_token == part.file.top_token for part in comparisons])
+        return Score(
+            divergence=max(0.0, float(divergences.mean())),  # rounding can take it just below
+            standard_error=float(divergences.std(ddof=1)) / math.sqrt(len(divergences)),
+            percentile_99=max(0.0, float(np.percentile(divergences, 99))),
+            perplexity=_perplexity(np.concatenate([part.file.surprise for part in comparisons])),
+            top_agreement=float(agrees.mean()),
+        )
+
+    def _scored_states(self, runner: Runner, advance: Callable[[int], None]) -> list[Tensor]:
+        """The head's input at the scored positions, in a piece for each job."""
+        states, pieces = runner.final_states(self._chunks, advance=advance), list[Tensor]()
+        for chunk in self._chunks:
+            scored = states.pop(0)[-1 - scored_count(self._model, chunk) : -1]
+            pieces += [  # copies, so that the other half is freed
+                scored[start : start + _JOB_POSITIONS].clone()
+                for start in range(0, len(scored), _JOB_POSITIONS)
+            ]
+        return pieces
+
+    def _next_tokens(self) -> list[NDArray[np.int64]]:
+        scored = (np.array(chunk[-scored_count(self._model, chunk) :], np.int64) for chunk in self._chunks)
+        return [ids[at : at + _JOB_POSITIONS] for ids in scored for at in range(0, len(ids), _JOB_POSITIONS)]
+
+    def _compare(self, model: Model, states: Sequence[Tensor], name: str) -> list[Comparison]:
+        comparisons = [Comparison(ids) for ids in self._next_tokens()]
+        firsts = range(0, self._vocabulary, _SLICE_TOKENS)
+        advance = self._reporter.task(f"Scoring {name}", len(firsts) * len(comparisons))
+
+        def add(expected: Runner, got: Runner, first: int, job: int) -> None:
+            with np.errstate(all="ignore"):
+                logits = expected.head(self._states[job]).numpy(), got.head(states[job]).numpy()
+            comparisons[job].add(*logits, first)
+
+        with chunk_workers(self._threads, len(comparisons)) as pool:
+            for first in firsts:
+                stop = min(first + _SLICE_TOKENS, self._vocabulary)
+                expected, got = (_runner(_head_slice(m, first, stop), 1) for m in (self._model, model))
+                work = partial(add, expected, got, first)
+                for _ in in_order(pool, work, range(len(comparisons)), ahead=2 * self._threads):
+                    advance(1)
+        return comparisons
+
+    @staticmethod
+    def _require_finite(finite: bool) -> None:
+        if not finite:
+            raise GgufkitError(
+                "The reference's logits are NaN or infinite, so nothing can be scored against it.",
+                "A weight is broken: `gguf convert` or `gguf verify` names the tensor.",
+            )
+
+
+def _runner(model: Model, threads: int) -> Runner:
+    family = family_of_model(model)
+    return Runner(family.settings(model), family.graph, threads)
+
+
+def _head_slice(model: Model, first: int, stop: int) -> Model:
+    """The model with a head that gives those tokens' logits only."""
+
+    def cut(whole: StoredTensor) -> StoredTensor:
+        return replace(
+            whole,
+            shape=(whole.row_length, stop - first),
+            read=lambda start, end: whole.read(first + start, first + end),
+        )
+
+    heads = {name: cut(model.tensors[name]) for name in _HEAD_MATRICES if name in model.tensors}
+    return replace(model, tensors=model.tensors | heads)
+
+
+def _perplexity(surprises: Doubles) -> float:
+    with np.errstate(over="ignore"):
+        return float(np.exp(surprises.mean()))

@@ -1,0 +1,132 @@
+"""A chart of divergence against size."""
+
+from __future__ import annotations
+
+import io
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from itertools import cycle
+from typing import TYPE_CHECKING
+
+from ggufkit.runtime.errors import GgufkitError, listing
+from ggufkit.runtime.output import Output, PendingFile
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_FORMATS = (".png", ".svg", ".pdf")
+_LONGEST_LABEL = 44
+_STYLE = {
+    "text.parse_math": False,  # a file's name may hold dollar signs
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": "0.9",
+    "svg.hashsalt": "ggufkit",  # the same points give the same bytes
+}
+
+
+@dataclass(frozen=True)
+class Point:
+    """`size` is in bytes, and `error` is the length of the bar on each side. The label may be empty."""
+
+    label: str
+    size: int
+    divergence: float
+    error: float | None = None
+
+    @property
+    def on_log_scale(self) -> bool:
+        return 0 < self.divergence < math.inf
+
+
+Series = Mapping[str, Sequence[Point]]
+
+
+def check_plot(output: Output) -> None:
+    """Raise now for whatever would stop `write_plot` at the end of the work."""
+    if output.path.suffix.lower() not in _FORMATS:
+        raise GgufkitError(
+            f"The plot's name must end in .png, .svg or .pdf, and {output.path} does not.", usage=True
+        )
+    if not find_spec("matplotlib"):
+        raise GgufkitError(
+            "A plot needs matplotlib, which is not installed.",
+            'Run `pip install ".[plot]"` in ggufkit\'s folder.',
+        )
+    output.check()
+
+
+def write_plot(series: Series, output: Output, *, title: str = "", joined: bool = False) -> None:
+    """Each series has its own colour and marker, and with `joined` a line. Several get a legend."""
+    check_plot(output)
+    from matplotlib import style
+
+    picture, kind = io.BytesIO(), output.path.suffix.lower()[1:]
+    undated = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(kind)
+    # No pyplot, and settings that last for this block only: the caller's figures and style stay apart.
+    with style.context(_STYLE, after_reset=True):
+        draw(series, title=title, joined=joined).savefig(picture, format=kind, metadata=undated)
+    with PendingFile(output) as pending:
+        pending.write_at(0, picture.getvalue())
+        pending.commit()
+
+
+def draw(series: Series, *, title: str = "", joined: bool = False) -> Figure:
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+    from matplotlib.figure import Figure
+
+    from ggufkit.evaluate.plot_labels import Label, place_labels
+    from ggufkit.evaluate.plot_text import Lettering, shortened
+
+    points = [point for members in series.values() for point in members]
+    lettering = Lettering([title, *series, *(point.label for point in points)])
+    unit, scale = ("GiB", 2**30) if any(point.size >= 2**31 for point in points) else ("MiB", 2**20)
+    figure = Figure(figsize=(8, 5), dpi=160, layout="constrained")
+    FigureCanvasAgg(figure)
+    axes = figure.add_subplot(yscale="log")
+
+    labels, handles = [], []
+    for index, (members, marker) in enumerate(zip(series.values(), cycle("osD^vP"), strict=False)):
+        shown = sorted((point for point in members if point.on_log_scale), key=lambda point: point.size)
+        xs, ys = [point.size / scale for point in shown], [point.divergence for point in shown]
+        # A log scale has no room for a bar that reaches zero.
+        below = [min(point.error or 0, 0.9 * point.divergence) for point in shown]
+        above = [point.error or 0 for point in shown]
+        colour = f"C{index}"
+        handles += axes.plot(xs, ys, marker + "-" * joined, color=colour, markersize=5, linewidth=1)
+        for point, x, y, down, up in zip(shown, xs, ys, below, above, strict=True):
+            if up:
+                axes.errorbar(x, y, [[down], [up]], fmt="none", color=colour, capsize=2.5, linewidth=1)
+            text = shortened(lettering.spell(point.label), _LONGEST_LABEL)
+            labels.append(Label(text, x, y, y - down, y + up, colour if len(series) > 1 else "0.15"))
+
+    _scale_axes(axes, empty=not labels)
+    axes.set(xlabel=f"File size ({unit})", ylabel="Mean KL divergence (nats; lower is better)")
+    axes.set_title(shortened(lettering.spell(title), 80), family=lettering.families, size=11)
+    if len(series) > 1:
+        names = [lettering.spell(name) for name in series]
+        axes.legend(handles, names, loc="best", prop={"family": lettering.families, "size": 9})
+    if left_out := [shortened(lettering.spell(p.label), 24) for p in points if not p.on_log_scale]:
+        note = f"Not drawn, being zero or not finite: {listing(left_out, 3)}"
+        figure.supxlabel(note, family=lettering.families, size=8, color="0.35")
+    place_labels(figure, axes, labels, lettering.families)
+    return figure
+
+
+def _scale_axes(axes: Axes, empty: bool) -> None:
+    from matplotlib.ticker import LogLocator, NullFormatter
+
+    axes.margins(0.12)
+    low, high = (0.001, 1.0) if empty else axes.get_ylim()
+    spare = math.sqrt(max(1, 4 * low / high))  # so that close points still get ticks around them
+    axes.set_ylim(low / spare, high * spare)
+    steps = (1, 1.5, 2, 3, 5, 7) if high / low < 10 else (1, 2, 5) if high / low < 3000 else (1,)
+    axes.yaxis.set_major_locator(LogLocator(subs=steps))
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.ticklabel_format(axis="x", style="plain", useOffset=False)
+    axes.grid()
