@@ -1,21 +1,39 @@
+import re
 import unicodedata
 from pathlib import Path
 
+import pytest
 from tokenizers import Tokenizer
 
-from ggufkit.corpus.shipped import calibration_text
+from ggufkit.corpus.shipped import calibration_text, evaluation_text
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def scripts(text):
     return {unicodedata.name(letter).split()[0] for letter in text if letter.isalpha()}
 
 
-def test_it_is_long_and_its_first_chunks_are_varied(download):
-    folder = download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")
-    tokenizer = Tokenizer.from_file(str(Path(folder) / "tokenizer.json"))
-    ids = tokenizer.encode(calibration_text()).ids
-    assert len(ids) >= 40_000
-    start = tokenizer.decode(ids[: 4 * 512])
+def tokenizer_of(download, repository):
+    return Tokenizer.from_file(str(Path(download(repository, "tokenizer.json")) / "tokenizer.json"))
+
+
+def phrases(text, length):
+    """Runs of words. A character of a script without spaces counts as half a word."""
+    words = re.findall(r"[\u3040-\u9fff]{2}|[^\W\d]{2,}", text.lower())
+    return {tuple(words[at : at + length]) for at in range(len(words) - length + 1)}
+
+
+def test_both_texts_are_long_under_a_vocabulary_of_250k_tokens(download):
+    tokenizer = tokenizer_of(download, "FacebookAI/xlm-roberta-base")
+    assert len(tokenizer.encode(calibration_text())) >= 144 * 512
+    assert len(tokenizer.encode(evaluation_text())) >= 18 * 512
+
+
+@pytest.mark.parametrize("text", [calibration_text, evaluation_text])
+def test_the_first_chunks_are_varied(download, text):
+    tokenizer = tokenizer_of(download, SMOLLM2)
+    start = tokenizer.decode(tokenizer.encode(text()).ids[: 4 * 512])
     assert {"LATIN", "HANGUL"} <= scripts(start)
     assert "def " in start and "Assistant:" in start
 
@@ -23,5 +41,10 @@ def test_it_is_long_and_its_first_chunks_are_varied(download):
 def test_it_has_many_scripts_and_repeats_no_passage():
     text = calibration_text()
     assert {"HANGUL", "CJK", "HIRAGANA", "CYRILLIC", "ARABIC", "DEVANAGARI", "THAI", "GREEK"} <= scripts(text)
+    assert {"BENGALI", "TAMIL", "GEORGIAN", "ARMENIAN", "ETHIOPIC"} <= scripts(text)
     lines = [line for line in text.split("\n") if len(line) > 100]
     assert len(set(lines)) == len(lines)
+
+
+def test_the_evaluation_text_shares_no_phrase_with_the_calibration_text():
+    assert phrases(evaluation_text(), 7) & phrases(calibration_text(), 7) == set()

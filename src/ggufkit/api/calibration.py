@@ -23,8 +23,9 @@ if TYPE_CHECKING:
 class Calibration:
     """Which text to calibrate on. Without `files`, it is the first 16,384 tokens of the shipped text.
 
-    `chunks` limits the chunks used, and -1 means all. `parse_special` reads the text of special
-    tokens as those tokens. `encoding` names the files' encoding, which is otherwise detected.
+    A file is plain text, or conversations in JSON Lines. `chunks` limits the chunks used, and -1 means
+    all. `parse_special` reads the text of special tokens as those tokens. `encoding` names the files'
+    encoding, which is otherwise detected.
     """
 
     files: Sequence[StrPath] = ()
@@ -68,7 +69,7 @@ class CalibrationRun:
     def __init__(
         self, options: Calibration, threads: int, reporter: Reporter, *, for_evaluation: bool = False
     ) -> None:
-        from ggufkit.corpus.chunks import read_texts
+        from ggufkit.corpus.texts import read_texts
 
         self._options = options
         self._threads = threads
@@ -128,6 +129,7 @@ class CalibrationRun:
 
     def _cut(self, model: Model, size: int, whole_shipped_text: bool) -> list[list[int]]:
         from ggufkit.corpus.chunks import SHIPPED_TOKENS, cut_chunks, frame_of
+        from ggufkit.corpus.template import template_of
         from ggufkit.vocab.tokenizer import load_tokenizer
 
         options, limit, tokenizer = self._options, self._options.chunks, load_tokenizer(model.metadata)
@@ -142,5 +144,6 @@ class CalibrationRun:
             limit=None if limit == -1 else limit,
             parse_special=options.parse_special,
             frame=frame_of(model, tokenizer),
+            template=template_of(model.metadata, tokenizer, options.parse_special),
             for_evaluation=self._for_evaluation,
         )

@@ -1,26 +1,22 @@
 """Text as chunks of token ids, cut as llama-imatrix cuts it, and framed for models with an encoder."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from itertools import zip_longest
 
-from ggufkit.corpus import shipped
+from ggufkit.corpus.stream import chat_stream, has_conversations, plain_stream
+from ggufkit.corpus.template import ChatTemplate
+from ggufkit.corpus.texts import Text
+from ggufkit.corpus.texts import read_texts as read_texts
 from ggufkit.format.model import Model
 from ggufkit.forward.graph import encoder_length
-from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.errors import GgufkitError, listing
 from ggufkit.runtime.progress import Reporter
-from ggufkit.runtime.text import read_text
 from ggufkit.runtime.units import plural
 from ggufkit.vocab.tokenizer import Tokenizer
 
 SHIPPED_TOKENS = 32 * 512  # how much of the shipped text is used unless asked otherwise
 _FEW_TOKENS = 1024  # llama-imatrix refuses less than this at its default chunk size
-
-
-@dataclass(frozen=True)
-class Text:
-    name: str  # without folders: it is recorded in files that get published
-    content: str
 
 
 @dataclass(frozen=True)
@@ -62,24 +58,6 @@ def longest_chunk(model: Model) -> int:
     return model.layer_setting("context_length") * (2 if model.purpose == "encoder-decoder" else 1)
 
 
-def read_texts(
-    paths: Sequence[Path], reporter: Reporter, encoding: str | None, *, for_evaluation: bool = False
-) -> list[Text]:
-    """The given files, or the shipped text if there are none."""
-    texts = []
-    for path in paths:
-        content = read_text(path, reporter, encoding).removesuffix("\n")
-        if not content.strip():
-            raise GgufkitError(
-                f"The {'evaluation' if for_evaluation else 'calibration'} text {path} is empty.",
-                "Leave out -f to use the shipped text.",
-            )
-        texts.append(Text(path.name, content))
-    if for_evaluation:
-        return texts or [Text(shipped.EVALUATION_NAME, shipped.evaluation_text())]
-    return texts or [Text(shipped.NAME, shipped.calibration_text())]
-
-
 def cut_chunks(
     texts: Sequence[Text],
     tokenizer: Tokenizer,
@@ -90,6 +68,7 @@ def cut_chunks(
     limit: int | None = None,
     parse_special: bool = False,
     frame: Frame | None = None,
+    template: ChatTemplate | None = None,
     for_evaluation: bool = False,
 ) -> list[list[int]]:
     """Whole chunks of `size` tokens, frame included. Texts take turns, so that a limit draws on each."""
@@ -97,14 +76,16 @@ def cut_chunks(
         raise GgufkitError(
             f"Chunks of {size} tokens leave no room for text beside this model's special tokens.", usage=True
         )
-    streams = [
-        tokenizer.encode(text.content, add_special=True, parse_special=parse_special) for text in texts
-    ]
-    # A text shorter than one chunk is used as it is, rather than dropped.
-    starts = sorted(
-        (at, index) for index, ids in enumerate(streams) for at in range(0, max(len(ids) - size, 0) + 1, size)
-    )
-    chunks = [streams[index][at : at + size] for at, index in starts if streams[index]]
+    bos = tokenizer.bos_id if tokenizer.adds_bos else None
+    enough = None if limit is None else (first + limit + 1) * (size + 1) + _FEW_TOKENS
+
+    def cut(text: Text) -> Iterator[list[int]]:
+        if template and has_conversations(text):
+            return _slices(chat_stream(text, tokenizer, template, reporter, parse_special, enough), size, bos)
+        return _slices(plain_stream(text, tokenizer, reporter, parse_special), size, None)
+
+    turns = [turn for row in zip_longest(*map(cut, texts)) for turn in enumerate(row) if turn[1]]
+    chunks = [chunk for _, chunk in turns]
     if first >= len(chunks):
         raise GgufkitError(
             f"The text has only {plural(len(chunks), 'chunk')} of {size} tokens, "
@@ -113,6 +94,9 @@ def cut_chunks(
     chunks = chunks[first:]
     if limit is not None and limit > len(chunks):
         reporter.note(f"The text has only {plural(len(chunks), 'chunk')} to use, not {limit:,}.")
+    used = {index for index, _ in turns[first:][:limit]}
+    if unused := [text.name for index, text in enumerate(texts) if index not in used]:
+        reporter.warn(f"None of the chunks used comes from {listing(unused)}.")
     if (tokens := sum(map(len, chunks))) < _FEW_TOKENS:
         reporter.warn(
             f"The text gives only {plural(tokens, 'token')}, which is too few for a dependable "
@@ -120,7 +104,20 @@ def cut_chunks(
         )
     if frame is not None:
         return [frame.around(chunk) for chunk in chunks[:limit]]
-    if tokenizer.adds_bos and tokenizer.bos_id is not None:
+    if bos is not None:
         for chunk in chunks:
-            chunk[0] = tokenizer.bos_id
+            chunk[0] = bos
     return chunks[:limit]
+
+
+def _slices(ids: list[int], size: int, bos: int | None) -> Iterator[list[int]]:
+    """`bos` will replace each chunk's first token, so a chunk whose second one is `bos` starts there."""
+    if len(ids) < size:  # used as it is, rather than dropped
+        yield ids
+    at = 0
+    while at + size <= len(ids):
+        if ids[at + 1] == bos:
+            at += 1
+        else:
+            yield ids[at : at + size]
+            at += size

@@ -1,9 +1,10 @@
-"""The default texts for calibration and for evaluation. All of both is model-written."""
+"""The default texts for calibration and for evaluation. Both are model-written."""
 
-import json
 from importlib.resources import files
 
-NAME = "ggufkit-calibration-1"
+from ggufkit.corpus.records import Passage, plain, read_records
+
+NAME = "ggufkit-calibration-2"
 EVALUATION_NAME = "ggufkit-evaluation-1"
 _SEPARATOR = "\n%%\n"
 
@@ -12,20 +13,21 @@ def _read(name: str) -> str:
     return (files(__package__) / "text" / name).read_text(encoding="utf-8").rstrip("\n")
 
 
-def _transcript(line: str) -> str:
-    return "\n".join(
-        f"{turn['role'].capitalize()}: {turn['content']}" for turn in json.loads(line)["messages"]
-    )
-
-
-def calibration_text() -> str:
+def calibration_passages() -> list[Passage]:
     """Each kind's passages are spread evenly over the whole, so that any first few chunks are varied."""
-    kinds = [_read(f"{kind}.txt").split(_SEPARATOR) for kind in ("prose", "code", "languages", "mathematics")]
-    kinds.append([_transcript(line) for line in _read("conversations.jsonl").split("\n")])
+    kinds: list[list[Passage]] = [
+        [*_read(f"{kind}.txt").split(_SEPARATOR)] for kind in ("prose", "code", "languages", "mathematics")
+    ]
+    kinds.append(read_records(_read("conversations.jsonl"), NAME))
     placed = [
         (index / len(passages), passage) for passages in kinds for index, passage in enumerate(passages)
     ]
-    return "\n\n".join(passage for _, passage in sorted(placed, key=lambda pair: pair[0]))
+    return [passage for _, passage in sorted(placed, key=lambda pair: pair[0])]
+
+
+def calibration_text() -> str:
+    """With the conversations as plain transcripts, which is how a model without a chat template reads it."""
+    return "\n\n".join(map(plain, calibration_passages()))
 
 
 def evaluation_text() -> str:

@@ -1,0 +1,44 @@
+"""Which chunks a run gets."""
+
+import json
+
+import pytest
+
+from ggufkit.api.calibration import Calibration, CalibrationRun
+from ggufkit.corpus.shipped import EVALUATION_NAME, NAME, evaluation_text
+from ggufkit.format.reader import read_model
+from ggufkit.runtime.progress import Reporter
+from ggufkit.vocab.tokenizer import load_tokenizer
+
+
+@pytest.fixture(scope="module")
+def model(tiny_gguf):
+    return read_model(tiny_gguf)
+
+
+def test_the_shipped_text_is_used_whole_only_on_request(model):
+    run = CalibrationRun(Calibration(), 1, Reporter())
+    default, whole = run.prepare(model), run.prepare(model, whole_shipped_text=True)
+    assert default.description == "32 chunks of 512 tokens from the shipped text"
+    assert default.datasets == (NAME,)
+    assert len(whole.chunks) >= 128 and whole.chunks[:32] == default.chunks
+    limited = CalibrationRun(Calibration(chunks=5), 1, Reporter()).prepare(model, whole_shipped_text=True)
+    assert limited.chunks == default.chunks[:5]
+
+
+def test_evaluation_takes_all_of_its_own_text(model):
+    prepared = CalibrationRun(Calibration(), 1, Reporter(), for_evaluation=True).prepare(model)
+    ids = load_tokenizer(model.metadata).encode(evaluation_text())
+    assert prepared.chunks == [ids[at : at + 512] for at in range(0, len(ids) - 511, 512)]
+    assert prepared.datasets == (EVALUATION_NAME,)
+
+
+def test_a_short_conversation_is_rendered_and_warned_of_in_evaluations_words(model, tmp_path):
+    (path := tmp_path / "chat.jsonl").write_text(
+        json.dumps({"messages": [{"role": "user", "content": "Hi"}]})
+    )
+    events = []
+    run = CalibrationRun(Calibration(files=[path]), 1, Reporter(events.append), for_evaluation=True)
+    [chunk] = run.prepare(model).chunks
+    assert "".join(map(load_tokenizer(model.metadata).text, chunk)) == "<|im_start|>user\nHi<|im_end|>\n"
+    assert ["dependable measurement" in event.text for event in events] == [True]
