@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ggufkit.format.model import Model
@@ -43,7 +44,9 @@ class _SquareSums:
         self.entries[name].counts[measurement.expert] += measurement.tokens
 
 
-def estimate_seconds(settings: Settings, chunks: Sequence[Sequence[int]], threads: int) -> float:
+def estimate_seconds(
+    settings: Settings, chunks: Sequence[Sequence[int]], threads: int, kind: torch.dtype = torch.float32
+) -> float:
     share_of_experts = settings.experts_used / settings.experts if settings.experts else 1
     weights = sum(
         tensor.weight_count * (share_of_experts if tensor.matrix_count > 1 else 1)
@@ -54,7 +57,7 @@ def estimate_seconds(settings: Settings, chunks: Sequence[Sequence[int]], thread
     operations = sum(2 * len(chunk) * (weights + attention * len(chunk)) for chunk in chunks)
     if settings.model.purpose == "encoder-decoder":
         operations /= 2  # each token passes through one of the two stacks
-    return operations / (product_rate(threads) * _SHARE_OF_TIME_IN_PRODUCTS)
+    return operations / (product_rate(threads, kind) * _SHARE_OF_TIME_IN_PRODUCTS)
 
 
 def collect(

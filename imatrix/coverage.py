@@ -1,10 +1,10 @@
 """How well calibration reached each expert."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from ggufkit.imatrix.matrix import Imatrix
 from ggufkit.runtime.progress import Reporter
 
 # The mean of n squared normal values is off by sqrt(2 / n): a quarter, here.
@@ -22,13 +22,9 @@ class Coverage:
     median_tokens: int
 
 
-def expert_coverage(matrix: Imatrix) -> Coverage | None:
+def expert_coverage(tokens: Mapping[str, np.ndarray]) -> Coverage | None:
     # All of one layer's expert matrices see the same tokens.
-    by_layer = {
-        name.rsplit(".", 2)[0]: entry.counts
-        for name, entry in matrix.entries.items()
-        if len(entry.counts) > 1
-    }
+    by_layer = {name.rsplit(".", 2)[0]: counts for name, counts in tokens.items() if len(counts) > 1}
     if not by_layer:
         return None
     counts = np.concatenate(list(by_layer.values()))
@@ -36,8 +32,9 @@ def expert_coverage(matrix: Imatrix) -> Coverage | None:
     return Coverage(len(counts), unreached, few - unreached, int(counts.min()), int(np.median(counts)))
 
 
-def report_coverage(matrix: Imatrix, reporter: Reporter) -> None:
-    if not (coverage := expert_coverage(matrix)):
+def report_coverage(tokens: Mapping[str, np.ndarray], reporter: Reporter) -> None:
+    """`tokens` has each matrix's count for each expert."""
+    if not (coverage := expert_coverage(tokens)):
         return
     if not coverage.unreached and not coverage.thin:
         reporter.note(

@@ -36,6 +36,10 @@ class Imatrix:
     chunk_size: int
     fingerprint: str | None = None  # of the model, if the file records it
 
+    @property
+    def token_counts(self) -> dict[str, NDArray[np.int64]]:
+        return {name: entry.counts for name, entry in self.entries.items()}
+
 
 def merge(parts: Sequence[Imatrix]) -> Imatrix:
     """The matrix of all the parts' text together, in chunks of the last part's size."""

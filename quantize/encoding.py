@@ -33,11 +33,11 @@ def encode_rows(
 ) -> Encoded:
     """Encode some rows of `source`, refusing values that the target would not hold."""
     # Numba compiles again for arrays that are read-only or not contiguous.
-    stored, kind = np.require(stored, requirements="CW"), source.type
+    stored, kind = np.require(stored, requirements=("C", "W")), source.type
     if kind is not target and kind not in FLOAT_TYPES:
         stored, kind = np.ascontiguousarray(decode(stored, kind)).view(np.uint8), TensorType.F32
     if kind in FLOAT_TYPES:
-        _check_range(source.name, peak_magnitude(stored, kind), target)
+        check_range(source.name, peak_magnitude(stored, kind), target)
     if kind is target:
         return Encoded(stored, stored[:sample_rows].copy())
     if target in FLOAT_TYPES:
@@ -55,7 +55,7 @@ def encode_rows(
     return Encoded(blocks.pack_rows(codes, target, scales), sample)
 
 
-def _check_range(name: str, peak: float, target: TensorType) -> None:
+def check_range(name: str, peak: float, target: TensorType) -> None:
     if not math.isfinite(peak):
         raise GgufkitError(
             f"The tensor {name} holds {'NaN' if math.isnan(peak) else 'an infinite value'}.",

@@ -36,6 +36,15 @@ class Grid:
         even = (np.diff(self.levels) == 1).all()
         return np.empty(0, np.float32) if even else (self.levels[1:] + self.levels[:-1]) / np.float32(2)
 
+    @cached_property
+    def fine_candidates(self) -> Floats:
+        """A longer list, [candidate, 1 or 2], for best effort."""
+        if self.has_offset:
+            top = len(self.levels) - 1
+            return np.array(_insets(0, -0.1 - top / 40, 0.7 + top / 60, 7)[1:], np.float32)
+        spans = [(end * 0.76, end * (1.05 + 2 / len(self.levels)), 20) for end in self.levels[[0, -1]]]
+        return np.array(_peaks(0, *spans)[1:], np.float32)[:, None]
+
     @property
     def reach(self) -> float:
         """The largest magnitude that can be stored with either sign."""

@@ -1,6 +1,6 @@
 """Carrying out a plan: stream each tensor through its encoder on all cores, then read the file back."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -9,8 +9,8 @@ import numpy as np
 from ggufkit.format.model import Bytes, Floats, Model, Tensor, TensorType, decode
 from ggufkit.format.rules import model_problems
 from ggufkit.format.writer import Writer
-from ggufkit.quantize.encoding import encode_rows
-from ggufkit.quantize.plan import Plan
+from ggufkit.quantize.encoding import Encoded, encode_rows
+from ggufkit.quantize.plan import Choice, Plan
 from ggufkit.runtime.output import Output
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.threads import in_order
@@ -49,8 +49,8 @@ class _Sample:
         return bool((np.abs(decode(stored, tensor.type) - self.intended) <= tolerance).all())
 
 
-def _jobs(plan: Plan, importance: Importance) -> Iterator[_Job]:
-    for choice in plan.choices:
+def _jobs(choices: Iterable[Choice], importance: Importance) -> Iterator[_Job]:
+    for choice in choices:
         source, columns = choice.source, importance.get(choice.source.name)
         ranges = list(source.row_ranges(_JOB_WEIGHTS if choice.is_quantized else _CAST_JOB_WEIGHTS))
         for index, (start, stop) in enumerate(ranges):
@@ -61,27 +61,45 @@ def _jobs(plan: Plan, importance: Importance) -> Iterator[_Job]:
             )
 
 
-def write_plan(
-    plan: Plan, importance: Importance, output: Output, threads: int, reporter: Reporter, task: str
-) -> None:
-    samples: list[_Sample] = []
+class PlanWriter:
+    """Takes tensors that were encoded elsewhere, and gives the rest to the plain encoders."""
 
-    def run(job: _Job) -> int:
-        stored = job.source.read(job.start, job.stop)
-        encoded = encode_rows(job.source, stored, job.target, job.importance, _SAMPLE_ROWS * job.sampled)
-        writer.put(job.source.name, job.start, encoded.data)
-        if job.sampled:
-            samples.append(_Sample(job.source.name, job.start, encoded.intended))
-        return (job.stop - job.start) * job.source.row_length
+    def __init__(self, plan: Plan, writer: Writer) -> None:
+        self._writer = writer
+        self._samples: list[_Sample] = []
+        self.waiting = {choice.source.name: choice for choice in plan.choices}
 
-    def problems(written: Model) -> list[str]:
-        wrong = dict.fromkeys(sample.name for sample in samples if not sample.reads_back(written))
+    def put(self, name: str, start: int, encoded: Encoded) -> None:
+        self._writer.put(name, start, encoded.data)
+        if len(encoded.intended):
+            self._samples.append(_Sample(name, start, encoded.intended[:_SAMPLE_ROWS].copy()))
+
+    def close(self, name: str) -> Tensor:
+        """Take a tensor as finished, and give it as the file holds it."""
+        del self.waiting[name]
+        return self._writer.written(name)
+
+    def finish(self, importance: Importance, threads: int, reporter: Reporter, task: str) -> None:
+        def run(job: _Job) -> int:
+            stored = job.source.read(job.start, job.stop)
+            encoded = encode_rows(job.source, stored, job.target, job.importance, _SAMPLE_ROWS * job.sampled)
+            self.put(job.source.name, job.start, encoded)
+            return (job.stop - job.start) * job.source.row_length
+
+        advance = reporter.task(task, sum(choice.source.weight_count for choice in self.waiting.values()))
+        with ThreadPoolExecutor(threads) as pool:
+            for weights in in_order(pool, run, _jobs(self.waiting.values(), importance), ahead=4 * threads):
+                advance(weights)
+        self._writer.commit(self._problems)
+
+    def _problems(self, written: Model) -> list[str]:
+        wrong = dict.fromkeys(sample.name for sample in self._samples if not sample.reads_back(written))
         unreadable = [f"{name} does not read back as it was encoded" for name in wrong]
         return model_problems(written.metadata, written.tensors.values()) + unreadable[:5]
 
+
+def write_plan(
+    plan: Plan, importance: Importance, output: Output, threads: int, reporter: Reporter, task: str
+) -> None:
     with Writer(output, plan.layout) as writer:
-        advance = reporter.task(task, sum(choice.source.weight_count for choice in plan.choices))
-        with ThreadPoolExecutor(threads) as pool:
-            for weights in in_order(pool, run, _jobs(plan, importance), ahead=4 * threads):
-                advance(weights)
-        writer.commit(problems)
+        PlanWriter(plan, writer).finish(importance, threads, reporter, task)

@@ -12,12 +12,15 @@ from ggufkit.format.metadata import Metadata, Value, u32
 from ggufkit.format.model import FLOAT_TYPES, Model, Tensor, TensorInfo, TensorType, bits_per_weight
 from ggufkit.format.rules import is_half_norm, is_language_model, model_problems
 from ggufkit.format.writer import Layout
+from ggufkit.quantize.encoding import WRITABLE_TYPES
 from ggufkit.quantize.overrides import Overrides
-from ggufkit.quantize.presets import Preset
+from ggufkit.quantize.presets import PRESETS, Preset
 from ggufkit.quantize.recipe import Depth, Facts, Role, fitting_type, is_quantizable, mixed_type
 from ggufkit.runtime.errors import GgufkitError, listing, problems_error
 from ggufkit.runtime.progress import Reporter
 
+EFFORT_KEY = "ggufkit.effort"
+_RECORDS = ("quantize.imatrix.", EFFORT_KEY)
 _LAYER = re.compile(r"blk\.(\d+)\.")
 
 
@@ -27,6 +30,7 @@ class Choice:
     type: TensorType
     reason: str
     wanted: TensorType | None = None  # the type that its rows were too short for
+    is_free: bool = False  # neither the user nor the loader insists on this type
 
     @property
     def is_quantized(self) -> bool:
@@ -50,6 +54,25 @@ class Plan:
     def with_keys(self, keys: Mapping[str, Value]) -> "Plan":
         return Plan(self.preset, Metadata({**self.metadata, **keys}), self.choices)
 
+    def relabelled(self) -> "Plan":
+        """Labelled as a preset of the type that holds the most weights."""
+        weights: Counter[TensorType] = Counter()
+        for choice in self.choices:
+            weights[choice.type] += choice.source.weight_count
+        presets = (
+            PRESETS.get(f"{kind.name}_M") or PRESETS.get(kind.name) for kind, _ in weights.most_common()
+        )
+        preset = next(filter(None, presets), self.preset)
+        return replace(self, preset=preset).with_keys({"general.file_type": u32(preset.number)})
+
+    def as_rules(self) -> str:
+        """The types, as llama-quantize's --tensor-type-file takes them."""
+        return "".join(
+            f"^{re.escape(choice.source.name)}$={choice.type.name.lower()}\n"
+            for choice in self.choices
+            if is_quantizable(choice.source) and choice.type in WRITABLE_TYPES
+        )
+
 
 def make_plan(
     model: Model, preset: Preset, overrides: Overrides, has_imatrix: bool, reporter: Reporter
@@ -67,11 +90,8 @@ def make_plan(
             "and quantizing again adds to its loss.",
             "Start from the 16-bit model, or pass --allow-requantize.",
         )
-    _report_fallbacks(choices, reporter)
-    # An earlier matrix's record would no longer be true.
-    metadata = Metadata(
-        (key, value) for key, value in model.metadata.items() if not key.startswith("quantize.imatrix.")
-    )
+    # The record of an earlier quantization would no longer be true.
+    metadata = Metadata((key, value) for key, value in model.metadata.items() if not key.startswith(_RECORDS))
     metadata |= {
         "general.quantization_version": u32(GGML_QUANT_VERSION),
         "general.file_type": u32(preset.number),
@@ -105,6 +125,7 @@ def _choose(model: Model, preset: Preset, overrides: Overrides, facts: Facts) ->
         if role is Role.OUTPUT and overrides.leave_output:
             yield Choice(tensor, tensor.type, "--leave-output-tensor")
             continue
+        is_free = False
         if role is Role.EMBEDDING and overrides.embedding_type is not None:
             wanted, reason = overrides.embedding_type, "--token-embedding-type"
         elif role is Role.OUTPUT and overrides.output_type is not None:
@@ -121,11 +142,14 @@ def _choose(model: Model, preset: Preset, overrides: Overrides, facts: Facts) ->
             decided[role] += 1
             wanted = mixed_type(preset, tensor, role, depth, facts)
             reason = "base type" if wanted is preset.base else f"{preset.name} mix"
+            is_free = True
         fitting = fitting_type(wanted, tensor.row_length)
         if fitting is wanted:
-            yield Choice(tensor, wanted, reason)
+            yield Choice(tensor, wanted, reason, is_free=is_free)
         else:
-            yield Choice(tensor, fitting, f"rows of {tensor.row_length} do not fit {wanted.name}", wanted)
+            yield Choice(
+                tensor, fitting, f"rows of {tensor.row_length} do not fit {wanted.name}", wanted, is_free
+            )
 
 
 def _check_rules(model: Model, preset: Preset, overrides: Overrides, reporter: Reporter) -> None:
@@ -150,7 +174,7 @@ def _check_rules(model: Model, preset: Preset, overrides: Overrides, reporter: R
         )
 
 
-def _report_fallbacks(choices: tuple[Choice, ...], reporter: Reporter) -> None:
+def report_fallbacks(choices: tuple[Choice, ...], reporter: Reporter) -> None:
     if not (narrow := [choice for choice in choices if choice.wanted is not None]):
         return
     lengths = sorted({choice.source.row_length for choice in narrow})

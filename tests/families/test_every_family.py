@@ -169,3 +169,13 @@ def test_calibrated_q4_k_m_runs(converted, llama, tmp_path):
     assert {"Q4_K", "Q6_K"} <= set(types_of(file).values())
     outputs = converted.in_llama_cpp(llama, file)
     assert converted.distance(outputs) < 0.25 * converted.distance(np.roll(outputs, 1, axis=0))
+
+
+def test_best_effort_within_a_size_beats_the_preset(converted, llama, tmp_path):
+    calibration = ggufkit.Calibration(chunk_size=CHUNK_SIZE, chunks=8)
+    preset = ggufkit.quantize_model(converted.file, "Q4_K_M", tmp_path / "preset.gguf", calibrate=calibration)
+    options = {"calibrate": calibration, "effort": "best", "target_size": preset.size}
+    best = ggufkit.quantize_model(converted.file, output=tmp_path / "best.gguf", **options)
+    assert 0.99 * preset.size <= best.path.stat().st_size <= preset.size
+    distances = [converted.distance(converted.in_llama_cpp(llama, made.path)) for made in (best, preset)]
+    assert distances[0] < distances[1]

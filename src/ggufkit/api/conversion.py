@@ -8,7 +8,7 @@ from ggufkit.api.results import ModelFile, describe_plan
 from ggufkit.format.model import Model, TensorType
 from ggufkit.quantize.overrides import Overrides
 from ggufkit.quantize.pipeline import write_plan
-from ggufkit.quantize.plan import make_plan
+from ggufkit.quantize.plan import make_plan, report_fallbacks
 from ggufkit.quantize.presets import PRESETS
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import EventCallback, Reporter
@@ -53,6 +53,7 @@ def convert_model(
     )
     preset = PRESETS[_sixteen_bit_type(source).name if outtype.lower() == "auto" else outtype.upper()]
     plan = make_plan(source, preset, Overrides(pure=True), False, reporter)
+    report_fallbacks(plan.choices, reporter)
     target = destination.output(source, "vocab" if vocab_only else preset.name, plan.layout.file_size)
     if not dry_run:
         write_plan(plan, {}, target, threads, reporter, f"Converting to {preset.name}")

@@ -79,7 +79,7 @@ def compute_imatrix(
         parts.append(run.run(source, process_output=process_output, dry_run=dry_run))
     matrix = merge(parts)
     if not dry_run:
-        report_coverage(matrix, reporter)
+        report_coverage(matrix.token_counts, reporter)
         write_imatrix(matrix, target, legacy=output_format == "dat")
     entries = None if dry_run else len(matrix.entries)
     return ImatrixFile(

@@ -165,7 +165,7 @@ def _imatrix_summary(matrix: Imatrix, path: Path, file_format: str) -> dict[str,
         "chunk_size": matrix.chunk_size if file_format == "gguf" else None,
         "datasets": matrix.datasets,
         "model_fingerprint": matrix.fingerprint,
-        "expert_coverage": (coverage := expert_coverage(matrix)) and asdict(coverage),
+        "expert_coverage": (coverage := expert_coverage(matrix.token_counts)) and asdict(coverage),
     }
 
 

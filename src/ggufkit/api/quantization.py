@@ -5,37 +5,44 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from ggufkit.api.aim import Aim
 from ggufkit.api.calibration import Calibration, CalibrationRun
 from ggufkit.api.naming import Destination
 from ggufkit.api.opening import StrPath, open_model
 from ggufkit.api.results import ModelFile, describe_plan
+from ggufkit.format.metadata import string
 from ggufkit.imatrix.coverage import report_coverage
 from ggufkit.imatrix.files import read_imatrix
 from ggufkit.imatrix.matching import check_belongs, importance_for
 from ggufkit.imatrix.matrix import Imatrix
-from ggufkit.imatrix.provenance import provenance_keys
+from ggufkit.imatrix.provenance import CALIBRATED, provenance_keys
 from ggufkit.quantize.overrides import Overrides, parse_key_overrides, parse_type_rule
 from ggufkit.quantize.pipeline import Importance, write_plan
-from ggufkit.quantize.plan import Plan, make_plan
-from ggufkit.quantize.presets import find_preset, find_tensor_type
+from ggufkit.quantize.plan import EFFORT_KEY, Plan, make_plan, report_fallbacks
+from ggufkit.quantize.presets import find_tensor_type
 from ggufkit.runtime.errors import GgufkitError, listing
+from ggufkit.runtime.output import Output, PendingFile
 from ggufkit.runtime.progress import EventCallback, Reporter
 from ggufkit.runtime.text import read_text
 from ggufkit.runtime.threads import thread_count
 from ggufkit.runtime.units import plural
 from ggufkit.vocab.options import VocabOptions
 
-_CALIBRATED = "computed by ggufkit"  # stands where a matrix's file name would
 _LAYER_TENSOR = re.compile(r"(^|\.)blk\.")
 
 
 def quantize_model(
     model: StrPath,
-    file_type: str,
+    file_type: str | None = None,
     output: StrPath | None = None,
     *,
     imatrix: StrPath | None = None,
     calibrate: bool | Calibration = False,
+    effort: str = "fast",
+    target_size: int | str | None = None,
+    target_bpw: float | None = None,
+    save_plan: StrPath | None = None,
+    work_dir: StrPath | None = None,
     allow_other_imatrix: bool = False,
     include_weights: Sequence[str] = (),
     exclude_weights: Sequence[str] = (),
@@ -55,8 +62,15 @@ def quantize_model(
     force: bool = False,
     on_event: EventCallback | None = None,
 ) -> ModelFile:
-    """Write `model` in a preset such as "Q4_K_M". llama-quantize's options mean what they mean there."""
-    reporter, threads, preset = Reporter(on_event), thread_count(threads), find_preset(file_type)
+    """Write `model` in a preset such as "Q4_K_M". llama-quantize's options mean what they mean there.
+
+    Effort "best" compensates rounding errors. A target, in bytes, as "4.5G" or in bits a weight, bounds
+    the whole file and has each tensor's type chosen by measurement. Both imply `calibrate`.
+    """
+    reporter, threads = Reporter(on_event), thread_count(threads)
+    aim = Aim.of(file_type, effort, target_size, target_bpw)
+    aim.refuse_conflicts(imatrix=bool(imatrix), selects=bool(include_weights or exclude_weights), pure=pure)
+    preset, calibrate = aim.preset, calibrate or aim.measures
     weighted = bool(imatrix or calibrate)
     if imatrix and calibrate:
         raise GgufkitError(
@@ -82,6 +96,13 @@ def quantize_model(
     options = calibrate if isinstance(calibrate, Calibration) else Calibration()
     inputs = [model, *options.files, *tensor_type_files, *([imatrix] if imatrix else [])]
     destination = Destination(output, inputs, force, dry_run)
+    plan_file = (
+        Output(Path(save_plan).expanduser(), [Path(p).expanduser() for p in inputs], force)
+        if save_plan
+        else None
+    )
+    if plan_file:
+        plan_file.check()
     matrix = read_imatrix(Path(imatrix).expanduser()) if imatrix else None
     run = CalibrationRun(options, threads, reporter) if calibrate else None
 
@@ -90,20 +111,45 @@ def quantize_model(
         check_belongs(matrix, Path(imatrix), source, allow_other_imatrix)
     overrides = replace(overrides, keys=parse_key_overrides(override_kv, source.metadata))
     plan = make_plan(source, preset, overrides, weighted, reporter)
-    target = destination.output(source, preset.name, plan.layout.file_size)
+    if preset.is_quantized:
+        plan = plan.with_keys({EFFORT_KEY: string(aim.effort)} | overrides.keys)
+    if not (target := aim.target(source)):
+        report_fallbacks(plan.choices, reporter)
+    file = destination.output(source, aim.label(source), aim.room(source, plan))
+    if plan_file:
+        plan_file = _apart_from(plan_file, file)
 
-    if run:
-        matrix = run.run(source, dry_run=dry_run)
-    if matrix:
-        matrix = _selected(matrix, include_weights, exclude_weights)
-        plan = plan.with_keys(provenance_keys(matrix, str(imatrix or _CALIBRATED)) | overrides.keys)
-    if not dry_run:
-        importance = importance_for(matrix, source) if matrix else {}
-        if matrix and not include_weights and not exclude_weights:
-            report_coverage(matrix, reporter)
-            _warn_of_unweighted(plan, importance, reporter)
-        write_plan(plan, importance, target, threads, reporter, f"Quantizing to {preset.name}")
-    return describe_plan(plan, target.path, written=not dry_run)
+    if run and aim.measures:
+        text = run.prepare(source, whole_shipped_text=aim.compensates)
+
+        from ggufkit.api.measured import MeasuredRun  # imports torch
+
+        measured = MeasuredRun(text, aim.compensates, target, overrides.keys, threads, reporter)
+        plan = measured.run(plan, None if dry_run else file, Path(work_dir or file.path.parent).expanduser())
+    else:
+        if matrix := run.run(source, dry_run=dry_run) if run else matrix:
+            matrix = _selected(matrix, include_weights, exclude_weights)
+            keys = provenance_keys(matrix, str(imatrix or CALIBRATED), len(matrix.entries))
+            plan = plan.with_keys(keys | overrides.keys)
+        if not dry_run:
+            importance = importance_for(matrix, source) if matrix else {}
+            if matrix and not include_weights and not exclude_weights:
+                report_coverage(matrix.token_counts, reporter)
+                _warn_of_unweighted(plan, importance, reporter)
+            write_plan(plan, importance, file, threads, reporter, f"Quantizing to {preset.name}")
+    if plan_file:
+        with PendingFile(plan_file) as pending:
+            pending.write_at(0, plan.as_rules().encode())
+            pending.commit()
+    return describe_plan(plan, file.path, written=not dry_run)
+
+
+def _apart_from(plan_file: Output, file: Output) -> Output:
+    if plan_file.path.resolve() == file.path.resolve():
+        raise GgufkitError(f"--save-plan and the output are both {file.path}.", usage=True)
+    plan_file = replace(plan_file, inputs=file.inputs)
+    plan_file.check()
+    return plan_file
 
 
 def _selected(matrix: Imatrix, include: Sequence[str], exclude: Sequence[str]) -> Imatrix:

@@ -29,14 +29,19 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 TextFiles = Annotated[
     list[str] | None,
-    Option("-f", "--file", metavar="TEXT", help="Calibration text; repeatable. [default: the shipped text]"),
+    Option(
+        "-f",
+        "--file",
+        metavar="TEXT",
+        help="Text, or JSON Lines conversations; repeatable. [default: the shipped text]",
+    ),
 ]
 Chunks = Annotated[
     int | None,
     Option(
         "--chunks",
         metavar="N",
-        help="Chunks to use; -1 for all. [default: all of -f, 32 of the shipped text]",
+        help="Chunks to use; -1 for all. [default: all of -f, 32 of the shipped text, or all at best effort]",
     ),
 ]
 ChunkSize = Annotated[int, Option("-c", "--ctx-size", metavar="N", help="Tokens in a chunk.")]

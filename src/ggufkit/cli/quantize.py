@@ -15,10 +15,12 @@ _LOOKS_LIKE_A_TYPE = re.compile(r"\d+|([IT]?Q\d|B?F\d\d|[A-Z]{2}FP4)[\w,]*|COPY"
 _EXAMPLE = "For example: gguf quantize MODEL Q4_K_M"
 
 
-def _read_positionals(words: list[str]) -> tuple[str | None, str, int | None]:
-    """llama-quantize's [OUT] TYPE [THREADS]."""
+def _read_positionals(words: list[str], has_target: bool) -> tuple[str | None, str | None, int | None]:
+    """llama-quantize's [OUT] TYPE [THREADS]. With a target size, TYPE may be left out."""
     from ggufkit.quantize.presets import names_a_preset
 
+    if has_target and len(words) < 2 and not any(map(_LOOKS_LIKE_A_TYPE.fullmatch, words)):
+        return words[0] if words else None, None, None
     has_output = len(words) > 1 and (names_a_preset(words[1]) or not words[1].isdecimal())
     if has_output and _LOOKS_LIKE_A_TYPE.fullmatch(words[0]):
         has_output = len(words) == 3
@@ -39,12 +41,27 @@ def quantize(
         Argument(
             metavar="[OUT] TYPE [THREADS]",
             help="TYPE is Q2_K, Q2_K_S, Q3_K_S/M/L, Q4_K_S/M, Q5_K_S/M, Q6_K, IQ4_XS, IQ4_NL, "
-            "Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, F16, BF16 or F32.",
+            "Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, F16, BF16 or F32. It is optional with a target.",
             show_default=False,
         ),
     ] = None,
     output: options.OutputPath = None,
     calibrate: Annotated[bool, Option("--calibrate", help="Compute an importance matrix first.")] = False,
+    effort: Annotated[
+        str, Option(metavar="fast|best", help="best compensates rounding errors, and implies --calibrate.")
+    ] = "fast",
+    target_size: Annotated[
+        str | None, Option(metavar="SIZE", help="Choose types by measurement to fit 500M, 4.5G or 4GiB.")
+    ] = None,
+    target_bpw: Annotated[
+        float | None, Option(metavar="N", help="The same, in bits a weight of the whole file.")
+    ] = None,
+    save_plan: Annotated[
+        str | None, Option(metavar="FILE", help="Save the types, for --tensor-type-file.")
+    ] = None,
+    work_dir: Annotated[
+        str | None, Option(metavar="DIR", help="Where working data waits. [default: beside the output]")
+    ] = None,
     files: options.TextFiles = None,
     chunks: options.Chunks = None,
     chunk_size: options.ChunkSize = 512,
@@ -94,10 +111,12 @@ def quantize(
     """Quantize a checkpoint or a GGUF file.
 
     \b
-    Example:
+    Examples:
       gguf quantize HuggingFaceTB/SmolLM2-135M-Instruct Q4_K_M --calibrate
+      gguf quantize HuggingFaceTB/SmolLM2-135M-Instruct --effort best --target-size 100M
     """
-    positional_output, file_type, positional_threads = _read_positionals(words or [])
+    has_target = target_size is not None or target_bpw is not None
+    positional_output, file_type, positional_threads = _read_positionals(words or [], has_target)
     if output and positional_output:
         raise GgufkitError(f"Two outputs were given: {positional_output} and {output}.", usage=True)
     calibration = ggufkit.Calibration(
@@ -107,7 +126,9 @@ def quantize(
         parse_special=parse_special,
         encoding=encoding,
     )
-    if not calibrate and not files and calibration != ggufkit.Calibration():
+    calibrate = calibrate or bool(files)
+    implied = has_target or effort.lower() != "fast"
+    if not calibrate and not implied and calibration != ggufkit.Calibration():
         raise GgufkitError(
             "--chunks, -c, --parse-special and --encoding apply to calibration.",
             "Add --calibrate.",
@@ -119,7 +140,12 @@ def quantize(
             file_type,
             output or positional_output,
             imatrix=imatrix,
-            calibrate=calibration if calibrate or files else False,
+            calibrate=calibration if calibrate or implied else False,
+            effort=effort,
+            target_size=target_size,
+            target_bpw=target_bpw,
+            save_plan=save_plan,
+            work_dir=work_dir,
             allow_other_imatrix=allow_other_imatrix,
             include_weights=include_weights or (),
             exclude_weights=exclude_weights or (),

@@ -64,7 +64,7 @@ def verify(
         if tensors and result.tensor_errors:
             rows = [(name, f"{error:.3%}") for name, error in result.tensor_errors.items()]
             show("", "Relative error of each tensor", *columns(rows, right=[1]))
-        counts = Counter(check.status for check in result.checks)
+        counts = Counter[str](check.status for check in result.checks)
         show(
             "",
             ", ".join(f"{counts[status]} {status}" for status in _COLOURS if counts[status]).replace(

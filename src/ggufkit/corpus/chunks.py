@@ -7,7 +7,6 @@ from itertools import zip_longest
 from ggufkit.corpus.stream import chat_stream, has_conversations, plain_stream
 from ggufkit.corpus.template import ChatTemplate
 from ggufkit.corpus.texts import Text
-from ggufkit.corpus.texts import read_texts as read_texts
 from ggufkit.format.model import Model
 from ggufkit.forward.graph import encoder_length
 from ggufkit.runtime.errors import GgufkitError, listing

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from ggufkit.format.model import Model
@@ -38,8 +39,8 @@ class LlamaPrograms:
         runner = _EMBED if model.purpose == "embedding" else _COMPLETE
         results = []
         for name, program, check in (
-            (TOKENIZES, _TOKENIZE, lambda: self._tokenizes(path, model)),
-            (RUNS, runner, lambda: self._runs(path, model, runner, threads)),
+            (TOKENIZES, _TOKENIZE, partial(self._tokenizes, path, model)),
+            (RUNS, runner, partial(self._runs, path, model, runner, threads)),
         ):
             try:
                 results.append(

@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ggufkit.corpus.chunks import cut_chunks, frame_of, longest_chunk, read_texts
+from ggufkit.corpus.chunks import cut_chunks, frame_of, longest_chunk
+from ggufkit.corpus.texts import read_texts
 from ggufkit.evaluate.source_model import Chunks, NotRunError, SourceModel, quiet_transformers
 from ggufkit.families import known_family
 from ggufkit.families.parts.family import Family

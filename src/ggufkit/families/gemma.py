@@ -148,7 +148,7 @@ def describe_gemma3(config: Config, reporter: Reporter) -> Description:
 
 def soft_cap(x: Tensor, cap: float) -> Tensor:
     """Overwrites x, which may be a chunk's logits."""
-    return x.div_(cap).tanh_().mul_(cap) if cap else x
+    return x.div_(cap).tanh_() * cap if cap else x
 
 
 def embed(m: Ops, ids: Tensor) -> Tensor:

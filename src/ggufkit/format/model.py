@@ -113,6 +113,10 @@ class Tensor(TensorInfo):
     def values(self, start: int = 0, stop: int | None = None) -> Floats:
         return decode(self.read(start, self.row_count if stop is None else stop), self.type)
 
+    def rows(self, first: int, stop: int) -> "Tensor":
+        shape = (self.row_length, stop - first)
+        return Tensor(self.name, shape, self.type, lambda start, stop: self.read(first + start, first + stop))
+
     def part(self, index: int) -> "Tensor":
         """One item of the outermost dimension, such as one expert's matrix."""
         rows = self.row_count // self.shape[-1]

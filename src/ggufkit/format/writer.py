@@ -16,7 +16,7 @@ from ggufkit.format.metadata import (
     ValueType,
     encode_string,
 )
-from ggufkit.format.model import Bytes, Model, Tensor, TensorInfo
+from ggufkit.format.model import Bytes, Model, Tensor, TensorInfo, file_tensor
 from ggufkit.format.reader import join_shards
 from ggufkit.format.rules import container_problems
 from ggufkit.runtime.errors import GgufkitError, listing, problems_error
@@ -101,6 +101,10 @@ class Writer:
         position = self._layout.positions[name] + first_row * tensor.row_bytes
         self._file.write_at(position, np.ascontiguousarray(rows).reshape(-1).data)
         self._written[name].append((first_row, stop))
+
+    def written(self, name: str) -> Tensor:
+        """A finished tensor, as the file holds it."""
+        return file_tensor(self._layout.tensors[name], self._file.path, self._layout.positions[name])
 
     def commit(self, check: Callable[[Model], list[str]] = lambda model: []) -> None:
         """Read the file back, and rename it unless the loader's rules or `check` find a problem."""

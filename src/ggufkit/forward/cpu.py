@@ -8,27 +8,40 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 
 @cache
-def _numpy_is_faster() -> bool:
-    """torch's MKL holds back on AMD processors, and numpy's OpenBLAS does not.
-
-    This is decided by vendor, not by timing, so that a machine always gives the same bytes.
-    """
+def _processor_has(word: str) -> bool:
+    """Choices are made by what the processor is, not by timing, so that it always gives the same bytes."""
     listing = Path("/proc/cpuinfo")
-    description = listing.read_text(errors="replace") if listing.exists() else platform.processor()
-    return "AuthenticAMD" in description
+    return word in (listing.read_text(errors="replace") if listing.exists() else platform.processor())
+
+
+def compact_type() -> torch.dtype:
+    """The type for products that only guide quantization. Native bfloat16 doubles their speed."""
+    return torch.bfloat16 if _processor_has("avx512_bf16") else torch.float32
 
 
 def multiply(x: Tensor, weight: Tensor) -> Tensor:
-    """x · weightᵀ."""
-    if _numpy_is_faster():
+    """x · weightᵀ as float32, computed in the weight's type."""
+    if weight.dtype == torch.bfloat16:
+        return torch.nn.functional.linear(x.bfloat16(), weight).float()
+    if _processor_has("AuthenticAMD"):  # torch's MKL holds back there, and numpy's OpenBLAS does not
         return torch.from_numpy(x.numpy() @ weight.numpy().T)
     return torch.nn.functional.linear(x, weight)
+
+
+def halved(x: Tensor) -> np.ndarray:
+    """The bits of x as bfloat16, to put aside."""
+    return x.bfloat16().view(torch.int16).numpy()
+
+
+def widened(bits: np.ndarray) -> Tensor:
+    return torch.from_numpy(bits).view(torch.bfloat16).float()
 
 
 @contextmanager
@@ -41,6 +54,7 @@ def chunk_workers(threads: int, chunks: int) -> Iterator[Executor]:
     workers = max(1, min(threads, chunks))
     each, before = threads // workers, torch.get_num_threads()
     try:
+        torch.set_num_threads(each)
         with (
             threadpool_limits(each, "blas"),
             ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(each,)) as pool,
@@ -50,9 +64,20 @@ def chunk_workers(threads: int, chunks: int) -> Iterator[Executor]:
         torch.set_num_threads(before)
 
 
-def product_rate(threads: int) -> float:
-    """Float32 operations a second, from a product that takes some tens of milliseconds."""
-    x, weight = torch.ones(512, 1024), torch.ones(1024, 1024)
+@contextmanager
+def all_threads(threads: int) -> Iterator[None]:
+    """For one large piece of torch's work, while the workers wait."""
+    before = torch.get_num_threads()
+    try:
+        torch.set_num_threads(threads)
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def product_rate(threads: int, kind: torch.dtype = torch.float32) -> float:
+    """Operations a second, from a product that takes some tens of milliseconds."""
+    x, weight = torch.ones(512, 1024), torch.ones(1024, 1024, dtype=kind)
 
     def seconds(_: int) -> float:
         start = time.perf_counter()

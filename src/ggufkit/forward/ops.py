@@ -9,12 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ggufkit.forward.cpu import multiply
+from ggufkit.forward.products import Products
 from ggufkit.forward.rope import rotations
 from ggufkit.forward.settings import Rope, Settings
 from ggufkit.forward.weights import Weights
-
-Tap = Callable[[str, int, Tensor], None]  # a matrix's name, the expert or 0, and its input
 
 
 @lru_cache(maxsize=4)
@@ -29,12 +27,15 @@ class Ops:
     `carried` holds what a chunk's steps leave for later ones, starting with its token ids as "ids".
     """
 
-    weights: Weights
+    products: Products
     settings: Settings
     prefix: str
-    tap: Tap
     carried: dict[str, Tensor]
     expert: int | None = None
+
+    @property
+    def weights(self) -> Weights:
+        return self.products.weights
 
     def has(self, name: str, suffix: str = ".weight") -> bool:
         return f"{self.prefix}{name}{suffix}" in self.weights
@@ -52,11 +53,10 @@ class Ops:
 
     def linear(self, name: str, x: Tensor) -> Tensor:
         """Every product with a weight matrix comes through here, so that its input can be observed."""
-        self.tap(f"{self.prefix}{name}.weight", self.expert or 0, x)
-        return self._add_bias(name, multiply(x, self.tensor(name)))
+        return self._add_bias(name, self.products.linear(f"{self.prefix}{name}.weight", self.expert, x))
 
     def embed(self, name: str, ids: Tensor) -> Tensor:
-        return self.weights.rows(f"{self.prefix}{name}.weight", ids)
+        return self.products.embed(f"{self.prefix}{name}.weight", ids)
 
     def rms_norm(self, name: str | None, x: Tensor) -> Tensor:
         """Without a name, there is no learned scale."""
@@ -69,8 +69,8 @@ class Ops:
         return self._add_bias(name, functional.layer_norm(x, x.shape[-1:], self.tensor(name), eps=epsilon))
 
     def silu(self, x: Tensor) -> Tensor:
-        """Overwrites x, which is the largest array of a layer."""
-        return functional.silu(x, inplace=True)
+        """May overwrite x, which is the largest array of a layer."""
+        return functional.silu(x, inplace=not x.requires_grad)
 
     def gelu(self, x: Tensor) -> Tensor:
         """The tanh approximation, which is the one llama.cpp uses."""
@@ -144,7 +144,7 @@ class Ops:
                 scores.masked_fill_((ago < 0) | (ago >= (window or scores.shape[2])), -torch.inf)
             mixed = scores.softmax(-1) @ v
             if sinks is not None:
-                mixed *= torch.sigmoid(scores.logsumexp(-1, keepdim=True) - sinks[:, None, None])
+                mixed = mixed * torch.sigmoid(scores.logsumexp(-1, keepdim=True) - sinks[:, None, None])
         return mixed.transpose(0, 1).flatten(1)
 
     def mix_experts(

@@ -1,4 +1,4 @@
-"""The float32 weights of the step that is running."""
+"""The weights of the step that is running."""
 
 import threading
 
@@ -6,19 +6,21 @@ import numpy as np
 import torch
 
 from ggufkit.format.model import Model, Tensor, TensorType, decode
+from ggufkit.forward.cpu import compact_type
 from ggufkit.runtime.errors import GgufkitError
 
 _TORCH_TYPES = {TensorType.F32: torch.float32, TensorType.F16: torch.float16, TensorType.BF16: torch.bfloat16}
 _PIECE_WEIGHTS = 1 << 20
 
 
-def _load(tensor: Tensor) -> torch.Tensor:
+def load(tensor: Tensor, kind: torch.dtype = torch.float32) -> torch.Tensor:
     # numpy asks for huge pages, which makes filling a large array several times cheaper.
-    whole = torch.from_numpy(np.empty((tensor.row_count, tensor.row_length), np.float32))
+    whole = torch.from_numpy(np.empty((tensor.row_count, tensor.row_length * kind.itemsize), np.uint8))
+    whole = whole.view(kind)
     for start, stop in tensor.row_ranges(_PIECE_WEIGHTS):
         stored = tensor.read(start, stop)
         if tensor.type in _TORCH_TYPES:  # torch widens with vector instructions, and numpy does not
-            whole[start:stop] = torch.from_numpy(np.require(stored, requirements="CW")).view(
+            whole[start:stop] = torch.from_numpy(np.require(stored, requirements=("C", "W"))).view(
                 _TORCH_TYPES[tensor.type]
             )
         else:
@@ -27,24 +29,36 @@ def _load(tensor: Tensor) -> torch.Tensor:
 
 
 class Weights:
-    """Loads each tensor on first use, for all workers, and keeps it until `release`."""
+    """Loads each tensor on first use, for all workers, and keeps it until `release`.
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    Everything is float32, unless `compact` lets matrices take the processor's faster type.
+    """
+
+    def __init__(self, model: Model, compact: bool = False) -> None:
+        self._tensors = dict(model.tensors)
+        self.matrix_type = compact_type() if compact else torch.float32
         self._loaded: dict[tuple[str, int | None], torch.Tensor] = {}
         self._locks = {name: threading.Lock() for name in model.tensors}
         self.unread = set(model.tensors)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._model.tensors
+        return name in self._tensors
 
-    def get(self, name: str, expert: int | None = None) -> torch.Tensor:
+    def get(self, name: str, expert: int | None = None, kind: torch.dtype = torch.float32) -> torch.Tensor:
         """A whole tensor, or one expert's part of it."""
         tensor = self._tensor(name)
         with self._locks[name]:
             if (name, expert) not in self._loaded:
-                self._loaded[name, expert] = _load(tensor if expert is None else tensor.part(expert))
+                self._loaded[name, expert] = load(tensor if expert is None else tensor.part(expert), kind)
             return self._loaded[name, expert]
+
+    def matrix(self, name: str, expert: int | None = None) -> torch.Tensor:
+        return self.get(name, expert, self.matrix_type)
+
+    def substitute(self, tensor: Tensor) -> None:
+        """Use this tensor from now on, in place of the one with its name."""
+        self._tensors[tensor.name] = tensor
+        self._loaded = {key: value for key, value in self._loaded.items() if key[0] != tensor.name}
 
     def rows(self, name: str, indexes: torch.Tensor) -> torch.Tensor:
         """Some rows of an embedding, without the rest."""
@@ -60,4 +74,4 @@ class Weights:
         if name not in self:
             raise GgufkitError(f"The model has no tensor {name}, which its forward pass needs.")
         self.unread.discard(name)
-        return self._model.tensors[name]
+        return self._tensors[name]

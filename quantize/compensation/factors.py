@@ -1,0 +1,73 @@
+"""A Hessian, factorised into the order and the feedback with which to round."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ggufkit.format.model import Floats
+
+P = dict(alpha=0.5, resid=0, rows=1, d0=0.15, d1=1.0, floor=1.0, r0=0.3, r1=4.0)
+
+
+@dataclass(frozen=True)
+class Factor:
+    """The damped Hessian, in `order`, is feedbackᵀ · diag(costs) · feedback. The last is rounded first."""
+
+    order: np.ndarray
+    feedback: Floats  # upper triangular, with ones on the diagonal
+    costs: Floats
+    share_left: float = 1.0  # of the loss that plain rounding has
+
+    def solve(self, rows: Floats) -> Floats:
+        """rows · H⁻¹, in the columns' own order."""
+        upper, x = torch.from_numpy(self.feedback), torch.from_numpy(rows[:, self.order])
+        x = torch.linalg.solve_triangular(upper, x, upper=True, left=False, unitriangular=True)
+        x = torch.linalg.solve_triangular(
+            upper.T, x / torch.from_numpy(self.costs), upper=False, left=False, unitriangular=True
+        )
+        return np.asarray(x.numpy()[:, np.argsort(self.order)])
+
+
+def _rising_order(diagonal: Floats, group_length: int) -> np.ndarray:
+    """The costliest columns are rounded first, while most others can still make up for them."""
+    groups = diagonal.reshape(-1, group_length)
+    within = np.argsort(groups, axis=1, kind="stable") + group_length * np.arange(len(groups))[:, None]
+    return np.asarray(within[np.argsort(groups.sum(axis=1), kind="stable")].reshape(-1))
+
+
+def no_feedback(costs: Floats) -> Factor:
+    return Factor(np.arange(len(costs)), np.eye(len(costs), dtype=np.float32), costs)
+
+
+def factorise_columns(hessian: Floats, tokens: int, group_length: int) -> Factor:
+    return factorise(hessian, P["d0"] + P["d1"] * len(hessian) / tokens, group_length)
+
+
+def factorise_rows(hessian: Floats, tokens: int) -> Factor:
+    return factorise(hessian, P["r0"] + P["r1"] * len(hessian) / tokens)
+
+
+def factorise(hessian: Floats, damping: float, group_length: int = 1) -> Factor:
+    """If it cannot be factorised, there is no feedback."""
+    size, diagonal = len(hessian), hessian.diagonal()
+    if not np.isfinite(diagonal).all() or not diagonal.max() > 0:
+        return no_feedback(np.ones(size, np.float32))
+    floor = max(P["floor"] * damping * np.median(diagonal), 1e-10 * diagonal.max(), 1e-30)
+    diagonal = (diagonal * (1 + damping) + floor).astype(np.float32)
+    order = _rising_order(diagonal, group_length)
+    # With a unit diagonal, float32 copes with columns a million times larger than their neighbours.
+    spread, matrix = np.sqrt(diagonal[order]), np.empty_like(hessian)
+    for place, column in enumerate(order):
+        matrix[place] = hessian[column][order] / (spread * spread[place])
+    np.fill_diagonal(matrix, 1)
+    columnwise, failure = torch.from_numpy(matrix).T, torch.zeros((), dtype=torch.int32)
+    torch.linalg.cholesky_ex(columnwise, out=(columnwise, failure))
+    if failure or not np.isfinite(matrix.diagonal()).all():
+        return no_feedback(diagonal)
+    matrix *= spread
+    roots = matrix.diagonal().copy()
+    matrix /= roots[:, None]
+    # The damping is in both sums, and is no part of the real loss.
+    costs = roots * roots
+    return Factor(order, matrix, costs, float(costs.sum() / diagonal.sum()))

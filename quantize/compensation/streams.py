@@ -1,0 +1,155 @@
+"""Two copies of the calibration text on their way through a model: unquantized, and quantized so far."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import Executor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ggufkit.format.model import Model
+from ggufkit.forward.chunk import Chunk
+from ggufkit.forward.cpu import multiply
+from ggufkit.forward.graph import Stage
+from ggufkit.forward.products import Products
+from ggufkit.forward.weights import Weights
+from ggufkit.quantize.compensation.factors import P
+from ggufkit.quantize.moments import Moments
+from ggufkit.runtime.threads import Result, in_order
+
+
+@dataclass(frozen=True)
+class Group:
+    """Matrices that share their input. `ends_step` is for one whose product is just added to the state."""
+
+    names: tuple[str, ...]
+    ends_step: bool = False
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """With y the quantized stream's input: Σ y ⊗ y for each expert, and Σ drift ⊗ y.
+
+    The drift is what the unquantized stream has more: in its input, or after the step if the group ends it.
+    """
+
+    hessians: dict[int, Moments]
+    drift: Moments | None
+
+
+class _Seen(Exception):
+    """Ends a replay once it has given what was wanted."""
+
+
+class Streams:
+    def __init__(self, model: Model, chunks: Sequence[Sequence[int]], pool: Executor, threads: int) -> None:
+        self._model = model
+        self._pool = pool
+        self._threads = threads
+        self._exact = [Chunk.of(ids) for ids in chunks]
+        self._quantized = list(self._exact)
+        self._exact_weights = Weights(model, compact=True)
+        self.weights = Weights(model, compact=True)  # the quantized stream's
+        self._exact_has_moved = False
+
+    def groups(self, stage: Stage, names: Collection[str]) -> list[Group]:
+        """Those of `names` that the step uses, in its order."""
+        inputs: dict[str, Tensor] = {}
+
+        def tap(name: str, expert: int, x: Tensor) -> None:
+            inputs.setdefault(name, x)
+
+        before = self._exact[0]
+        after, shared = before.after(stage, Products(self._exact_weights, tap)), defaultdict(list)
+        for name in filter(names.__contains__, inputs):
+            shared[id(inputs[name])].append(name)
+        groups = [Group(tuple(group)) for group in shared.values()]
+        if (
+            groups
+            and groups[-1].names == (last := list(inputs)[-1],)
+            and self._is_dense(last)
+            and stage.prefix
+        ):
+            product, bias = multiply(inputs[last], self._exact_weights.matrix(last)), last[:-6] + "bias"
+            product += self._exact_weights.get(bias) if bias in self._exact_weights else 0
+            adds = product.shape == before.state.shape and torch.equal(before.state + product, after.state)
+            groups[-1] = Group((last,), adds)
+        return groups
+
+    def measure(self, stage: Stage, group: Group, first_token: float, is_last: bool) -> Statistics:
+        """The last group of a step also moves the unquantized stream on, which saves running it again."""
+        leader, hessians = group.names[0], defaultdict[int, Moments](lambda: Moments(self._pool))
+        if not self._is_dense(leader):  # the two streams send different tokens to each expert
+            for inputs in self._each(partial(self._expert_inputs, stage, leader)):
+                for expert, y in inputs:
+                    hessians[expert].add(y)
+            return Statistics(dict(hessians), None)
+
+        def replay(index: int) -> tuple[Tensor, Tensor]:
+            exact, quantized = self._exact[index], self._quantized[index]
+            y, _ = _input_of(leader, stage, quantized, self.weights, finish=False)
+            x, self._exact[index] = _input_of(leader, stage, exact, self._exact_weights, finish=is_last)
+            drift, y = x - y, y.clone()
+            if group.ends_step:
+                drift = multiply(drift, self._exact_weights.matrix(leader))
+                drift += P["resid"] * (exact.state - quantized.state)
+            y[0] *= first_token**0.5
+            drift[0] *= first_token**0.5
+            return drift.to(self.weights.matrix_type), y.to(self.weights.matrix_type)
+
+        drifts = Moments(self._pool)
+        for drift, y in self._each(replay):
+            hessians[0].add(y)
+            drifts.add(drift, y)
+        self._exact_has_moved = is_last
+        return Statistics(dict(hessians), drifts)
+
+    def move_on(self, stage: Stage) -> None:
+        def step(index: int) -> None:
+            self._quantized[index] = self._quantized[index].after(stage, Products(self.weights))
+            if not self._exact_has_moved:
+                self._exact[index] = self._exact[index].after(stage, Products(self._exact_weights))
+
+        list(self._each(step))
+        self._exact_has_moved = False
+        self.release()
+
+    def release(self) -> None:
+        self.weights.release()
+        self._exact_weights.release()
+
+    def _is_dense(self, name: str) -> bool:
+        return self._model.tensors[name].matrix_count == 1
+
+    def _each(self, work: Callable[[int], Result]) -> Iterator[Result]:
+        return in_order(self._pool, work, range(len(self._exact)), self._threads)
+
+    def _expert_inputs(self, stage: Stage, leader: str, index: int) -> list[tuple[int, Tensor]]:
+        inputs = []
+
+        def tap(name: str, expert: int, x: Tensor) -> None:
+            if name == leader:
+                inputs.append((expert, x))
+
+        self._quantized[index].after(stage, Products(self.weights, tap))
+        return inputs
+
+
+def _input_of(
+    leader: str, stage: Stage, chunk: Chunk, weights: Weights, finish: bool
+) -> tuple[Tensor, Chunk]:
+    """A matrix's input, and the chunk: after the step if it is to `finish`, else as it was."""
+    inputs = []
+
+    def tap(name: str, expert: int, x: Tensor) -> None:
+        if name == leader:
+            inputs.append(x)
+            if not finish:
+                raise _Seen
+
+    with suppress(_Seen):
+        chunk = chunk.after(stage, Products(weights, tap))
+    return inputs[0], chunk

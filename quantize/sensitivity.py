@@ -1,0 +1,94 @@
+"""How much an error in each matrix moves the model's output, from one backward pass."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+import numpy as np
+
+from ggufkit.format.model import Floats, TensorInfo
+from ggufkit.forward.backward import Backward, Use
+from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.progress import Reporter
+
+_TOKENS = 32 * 512  # more changes the choices little
+
+
+@dataclass
+class Sensitivity:
+    """An error e in column j of a typical row adds columns[j] × e² to the KL divergence, over all rows.
+
+    `rows` says how that is shared among them. `first_token` is how much more the output for a chunk's
+    first token counts than another's: later tokens park their attention there.
+    """
+
+    columns: np.ndarray  # [expert, column]
+    rows: np.ndarray  # [expert, row]
+    first_token: float = 0.0
+
+    @classmethod
+    def empty(cls, tensor: TensorInfo) -> "Sensitivity":
+        experts = tensor.matrix_count
+        return cls(np.zeros((experts, tensor.row_length)), np.zeros((experts, tensor.row_count // experts)))
+
+    def importance(self) -> Floats:
+        """The columns, as the plain encoders take them."""
+        return np.asarray(self.columns / self.columns.max().clip(min=1e-300), np.float32)
+
+    def add(self, use: Use) -> None:
+        x, gradient = use.x.numpy(), use.gradient.numpy()
+        energies = np.einsum("tr,tr->t", gradient, gradient)
+        if use.is_lookup:
+            self.columns[0] += np.einsum("tc,tc->c", gradient, gradient)
+            np.add.at(self.rows[0], x, energies)
+            return
+        self.columns[use.expert] += energies @ np.square(x)
+        self.rows[use.expert] += np.einsum("tr,tr->r", gradient, gradient)
+        self.first_token += float(energies[0]) * len(x)
+
+
+class Listener(Protocol):
+    """Gathers further statistics from the same pass."""
+
+    def add(self, use: Use) -> None: ...
+
+    def end_step(self) -> None: ...
+
+
+def measured_chunks(chunks: Sequence[Sequence[int]]) -> list[Sequence[int]]:
+    """The chunks that the backward pass takes, spread over the text without a period."""
+    count = max(1, _TOKENS // max(map(len, chunks)))
+    return [chunks[index] for index in sorted(np.random.default_rng(0).permutation(len(chunks))[:count])]
+
+
+def measure_sensitivities(
+    backward: Backward, chunks: Sequence[Sequence[int]], reporter: Reporter, listener: Listener | None
+) -> dict[str, Sensitivity]:
+    found: dict[str, Sensitivity] = {}
+    for step in backward.run(chunks, partial(reporter.task, "Measuring sensitivities")):
+        for use in _finite(step):
+            if use.name not in found:
+                found[use.name] = Sensitivity.empty(backward.model.tensors[use.name])
+            found[use.name].add(use)
+            if listener:
+                listener.add(use)
+        if listener:
+            listener.end_step()
+    for sensitivity in found.values():
+        sensitivity.columns /= 2 * backward.predictions
+        sensitivity.first_token = (
+            sensitivity.first_token / total if (total := sensitivity.rows.sum()) else 1.0
+        )
+    return found
+
+
+def _finite(step: Iterator[list[Use]]) -> Iterator[Use]:
+    for uses in step:
+        for use in uses:
+            if not (use.gradient.sum() + use.x.sum()).isfinite():
+                raise GgufkitError(
+                    f"The values around {use.name} became NaN or infinite during calibration.",
+                    "A weight is broken: `gguf convert` or `gguf verify` names the tensor.",
+                )
+            yield use

@@ -1,0 +1,97 @@
+"""What a quantization aims at: a preset or a size, and how hard to try."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+from ggufkit.format.model import Model
+from ggufkit.quantize.plan import Plan
+from ggufkit.quantize.presets import PRESETS, Preset, find_preset
+from ggufkit.quantize.target import Target
+from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.units import parse_size
+
+_EFFORTS = ("fast", "best")
+
+
+def _weight_count(model: Model) -> int:
+    return sum(tensor.weight_count for tensor in model.tensors.values())
+
+
+@dataclass(frozen=True)
+class Aim:
+    named: Preset | None
+    effort: str
+    size: int | None
+    bits: float | None
+
+    @classmethod
+    def of(cls, file_type: str | None, effort: str, size: int | str | None, bits: float | None) -> Self:
+        named = None if file_type is None else find_preset(file_type)
+        aim = cls(named, effort.strip().lower(), parse_size(size) if isinstance(size, str) else size, bits)
+        if aim.effort not in _EFFORTS:
+            raise GgufkitError(f"Unknown effort {effort!r}.", "Choose fast or best.", usage=True)
+        if size is not None and bits is not None:
+            raise GgufkitError("--target-size and --target-bpw cannot be used together.", usage=True)
+        if any(number is not None and not 0 < number < math.inf for number in (aim.size, bits)):
+            raise GgufkitError(
+                f"The target must be above zero, not {size if bits is None else bits}.", usage=True
+            )
+        if named is None and not aim.has_target:
+            raise GgufkitError(
+                "The type to quantize to is missing.", "Give one, or a target size.", usage=True
+            )
+        if aim.compensates and not aim.preset.is_quantized:
+            raise GgufkitError(f"--effort best has nothing to improve in {aim.preset.name}.", usage=True)
+        return aim
+
+    @property
+    def has_target(self) -> bool:
+        return self.size is not None or self.bits is not None
+
+    @property
+    def compensates(self) -> bool:
+        return self.effort == "best"
+
+    @property
+    def measures(self) -> bool:
+        return self.compensates or self.has_target
+
+    @property
+    def preset(self) -> Preset:
+        """With a target, any quantized preset will do to start from."""
+        is_usable = self.named and (self.named.is_quantized or not self.has_target)
+        return self.named if self.named and is_usable else PRESETS["Q8_0"]
+
+    def refuse_conflicts(self, *, imatrix: bool, selects: bool, pure: bool) -> None:
+        option = "--effort best" if self.compensates else "A target size"
+        if self.measures and imatrix:
+            raise GgufkitError(
+                f"{option} cannot work from an importance matrix: it has to run the model on text.",
+                "Leave out --imatrix. Give the matrix's text with -f, or nothing for the shipped text.",
+                usage=True,
+            )
+        if self.measures and selects:
+            raise GgufkitError(
+                f"{option} calibrates every matrix, so --include-weights and --exclude-weights do not apply.",
+                usage=True,
+            )
+        if self.has_target and pure:
+            raise GgufkitError(
+                "--pure gives all tensors one type, so it cannot meet a target size.", usage=True
+            )
+
+    def target(self, model: Model) -> Target | None:
+        size = self.size if self.bits is None else int(self.bits * _weight_count(model) / 8)
+        return None if size is None else Target(int(size), keeps_preset=self.named is self.preset)
+
+    def label(self, model: Model) -> str:
+        """How a default file name ends."""
+        if (target := self.target(model)) and not target.keeps_preset:
+            return f"{8 * target.size / _weight_count(model):.2f}bpw"
+        return self.preset.name
+
+    def room(self, model: Model, plan: Plan) -> int:
+        """The most that the file can take."""
+        whole = len(plan.layout.header) + sum(tensor.byte_count for tensor in model.tensors.values())
+        return min(target.size, whole) if (target := self.target(model)) else plan.layout.file_size

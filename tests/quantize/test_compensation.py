@@ -1,0 +1,94 @@
+"""Rounding one matrix against its Hessians. The gguf package decodes every result."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from gguf import quants
+
+from ggufkit.format.model import TensorInfo, TensorType
+from ggufkit.quantize.compensation.factors import factorise_columns, factorise_rows
+from ggufkit.quantize.compensation.rounding import round_matrix
+from ggufkit.quantize.encoding import encode_rows
+from ggufkit.quantize.grids import GRIDS
+from ggufkit.quantize.moments import Moments
+
+ROWS, COLUMNS = 200, 512  # the rows do not fill their last tile
+WEIGHTS = np.random.default_rng(0).standard_normal((ROWS, COLUMNS), np.float32)
+
+
+def related(tokens, width, seed):
+    """Values with a few strong directions, which are the same whatever the seed."""
+    directions = np.random.default_rng(width).standard_normal((width // 8, width), np.float32)
+    random = np.random.default_rng(seed)
+    strong = random.standard_normal((tokens, len(directions)), np.float32) @ directions
+    return strong / 4 + random.standard_normal((tokens, width), np.float32)
+
+
+def compensated(kind, inputs, gradients=None, hessian=None):
+    hessian = inputs.T @ inputs if hessian is None else hessian
+    columns = factorise_columns(hessian, len(inputs), GRIDS[kind].group_length)
+    rows = None if gradients is None else factorise_rows(gradients.T @ gradients, len(gradients))
+    with ThreadPoolExecutor(2) as pool:
+        encoded = round_matrix(WEIGHTS, kind, columns, rows, pool, 2)
+    values = quants.dequantize(encoded.data, kind)
+    np.testing.assert_allclose(values[:2], encoded.intended[:2], atol=1e-5)
+    return values
+
+
+def plain(kind, inputs):
+    info = TensorInfo("w", (COLUMNS, ROWS), TensorType.F32)
+    data = encode_rows(info, WEIGHTS.view(np.uint8), kind, np.square(inputs).mean(0)).data
+    return quants.dequantize(data, kind)
+
+
+def loss(values, gradients=None):
+    """On inputs that calibration never saw."""
+    errors = related(2000, COLUMNS, seed=9) @ (values - WEIGHTS).T
+    return np.square(errors if gradients is None else errors @ gradients.T).mean()
+
+
+@pytest.mark.parametrize("kind", GRIDS, ids=lambda kind: kind.name)
+def test_each_side_lowers_the_error_of_every_type(kind):
+    inputs, gradients, unseen = related(8000, COLUMNS, 1), related(8000, ROWS, 2), related(500, ROWS, 3)
+    one_side = compensated(kind, inputs)
+    assert loss(one_side) < 0.8 * loss(plain(kind, inputs))
+    assert loss(compensated(kind, inputs, gradients), unseen) < 0.95 * loss(one_side, unseen)
+
+
+@pytest.mark.parametrize("kind", [TensorType.Q4_K, TensorType.IQ4_NL], ids=lambda kind: kind.name)
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        related(1, COLUMNS, 1),
+        related(20, COLUMNS, 1),
+        related(200, COLUMNS, 1),
+        np.zeros((64, COLUMNS), np.float32),
+        related(64, COLUMNS, 1) * (np.arange(COLUMNS) < 100),
+    ],
+    ids=["one token", "20 tokens", "200 tokens", "zeros", "dead columns"],
+)
+def test_thin_data_ends_no_worse_than_the_plain_encoder(kind, inputs):
+    assert loss(compensated(kind, inputs, related(len(inputs), ROWS, 2))) <= 1.01 * loss(plain(kind, inputs))
+
+
+@pytest.mark.parametrize("fault", [np.nan, np.inf, 1e9])
+def test_a_hessian_that_cannot_be_factorised_gives_plain_rounding(fault):
+    inputs = related(4000, COLUMNS, 1)
+    hessian = inputs.T @ inputs
+    hessian[3, 7] = hessian[7, 3] = fault
+    values = compensated(TensorType.Q4_K, inputs, hessian=hessian)
+    assert loss(values) == pytest.approx(loss(plain(TensorType.Q4_K, inputs)), rel=0.05)
+
+
+def test_moments_equal_one_product():
+    a, b = related(3000, 1100, 1), related(3000, 40, 2)
+    with ThreadPoolExecutor(2) as pool:
+        square, cross = Moments(pool), Moments(pool)
+        for start in range(0, len(a), 500):
+            left, right = (torch.from_numpy(side[start : start + 500]) for side in (a, b))
+            square.add(left)
+            cross.add(left, right)
+        for moments, expected in ((square, a.T @ a), (cross, a.T @ b)):
+            np.testing.assert_allclose(moments.total(), expected, atol=0.01 * np.abs(expected).max())
