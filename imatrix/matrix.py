@@ -21,6 +21,9 @@ class Entry:
         sums, counts = self.sums.astype(np.float32), self.counts[:, None]
         return np.where(counts > 0, sums / counts.clip(min=1), 1).astype(np.float32)
 
+    def plus(self, other: "Entry") -> "Entry":
+        return Entry(self.sums + other.sums, self.counts + other.counts)
+
     def by_expert(self, experts: int) -> "Entry":
         """The legacy format runs experts together under one count. This parts them again."""
         if len(self.counts) != 1:
@@ -52,8 +55,7 @@ def merge(parts: Sequence[Imatrix]) -> Imatrix:
                     raise GgufkitError(
                         f"The matrices are of different models: their entries for {name} differ in size."
                     )
-                earlier, entry = earlier.by_expert(experts), entry.by_expert(experts)
-                entry = Entry(earlier.sums + entry.sums, earlier.counts + entry.counts)
+                entry = earlier.by_expert(experts).plus(entry.by_expert(experts))
             entries[name] = entry
     chunk_size = parts[-1].chunk_size
     fingerprints = {part.fingerprint for part in parts} - {None}

@@ -1,16 +1,21 @@
 """Sums of outer products over tokens."""
 
 from concurrent.futures import Executor
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ggufkit.format.model import Floats
-from ggufkit.forward.cpu import compact_type, multiply
+from ggufkit.forward.rough import Rough
 
 _TOKENS_AT_ONCE = 2048  # enough that the product takes far longer than adding it to the sum
 _STRIP = 512
+
+
+def _strip(parts: tuple[Tensor, ...], start: int) -> Rough:
+    return Rough.of(torch.cat([part[:, start : start + _STRIP] for part in parts]).T)
 
 
 class Moments:
@@ -18,16 +23,16 @@ class Moments:
 
     def __init__(self, pool: Executor) -> None:
         self._pool = pool
-        self._waiting: list[list[Tensor]] = []
+        self._waiting: list[tuple[Tensor, ...]] = []
         self._sum = torch.empty(0)
         self._is_symmetric = False
         self.tokens = 0
 
     def add(self, *sides: Tensor) -> None:
         """Each side is [tokens, values]."""
-        self._waiting.append([side.to(compact_type()) for side in sides])
+        self._waiting.append(sides)
         self.tokens += len(sides[0])
-        if sum(len(waiting[0]) for waiting in self._waiting) >= min(_TOKENS_AT_ONCE, sides[-1].shape[1]):
+        if sum(len(waiting[0]) for waiting in self._waiting) >= min(_TOKENS_AT_ONCE, 2 * sides[-1].shape[1]):
             self._flush()
 
     def total(self) -> Floats:
@@ -39,16 +44,20 @@ class Moments:
     def _flush(self) -> None:
         if not self._waiting:
             return
-        sides = [torch.cat(side) for side in zip(*self._waiting, strict=True)]
-        self._waiting, self._is_symmetric = [], len(sides) == 1
-        left, right = sides[0], sides[-1]
+        sides, self._waiting = list(zip(*self._waiting, strict=True)), []
+        self._is_symmetric, widths = len(sides) == 1, [parts[0].shape[1] for parts in sides]
         if not self._sum.numel():
-            self._sum = torch.from_numpy(np.zeros((left.shape[1], right.shape[1]), np.float32))
+            self._sum = torch.from_numpy(np.zeros((widths[0], widths[-1]), np.float32))
+        strips = [
+            list(self._pool.map(partial(_strip, parts), range(0, width, _STRIP)))
+            for parts, width in zip(sides, widths, strict=True)
+        ]
 
-        def add_strip(start: int) -> None:
-            rows = slice(start, start + _STRIP)
-            columns = slice(rows.stop if self._is_symmetric else None)
+        def add_tile(place: tuple[int, int]) -> None:
+            row, column = place
             with np.errstate(all="ignore"):
-                self._sum[rows, columns] += multiply(left[:, rows].T, right[:, columns].T)
+                tile = strips[0][row].times(strips[-1][column])
+            self._sum[row * _STRIP :][:_STRIP, column * _STRIP :][:, :_STRIP].add_(tile)
 
-        list(self._pool.map(add_strip, reversed(range(0, left.shape[1], _STRIP))))
+        places = np.ndindex(len(strips[0]), len(strips[-1]))
+        list(self._pool.map(add_tile, [at for at in places if at[0] >= at[1] or not self._is_symmetric]))

@@ -1,7 +1,7 @@
 """How much an error in each matrix moves the model's output, from one backward pass."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import Protocol
 
@@ -11,6 +11,7 @@ from ggufkit.format.model import Floats, TensorInfo
 from ggufkit.forward.backward import Backward, Use
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import Reporter
+from ggufkit.runtime.shelf import Shelf
 
 _TOKENS = 32 * 512  # more changes the choices little
 
@@ -25,12 +26,17 @@ class Sensitivity:
 
     columns: np.ndarray  # [expert, column]
     rows: np.ndarray  # [expert, row]
+    squares: np.ndarray  # [expert, column]: of the inputs, as an importance matrix sums them
+    counts: np.ndarray  # [expert]: tokens
     first_token: float = 0.0
 
     @classmethod
     def empty(cls, tensor: TensorInfo) -> "Sensitivity":
         experts = tensor.matrix_count
-        return cls(np.zeros((experts, tensor.row_length)), np.zeros((experts, tensor.row_count // experts)))
+        columns, squares = np.zeros((2, experts, tensor.row_length))
+        return cls(
+            columns, np.zeros((experts, tensor.row_count // experts)), squares, np.zeros(experts, np.int64)
+        )
 
     def importance(self) -> Floats:
         """The columns, as the plain encoders take them."""
@@ -43,7 +49,10 @@ class Sensitivity:
             self.columns[0] += np.einsum("tc,tc->c", gradient, gradient)
             np.add.at(self.rows[0], x, energies)
             return
-        self.columns[use.expert] += energies @ np.square(x)
+        weighted, plain = np.stack([energies, np.ones_like(energies)]) @ np.square(x)
+        self.columns[use.expert] += weighted
+        self.squares[use.expert] += plain
+        self.counts[use.expert] += len(x)
         self.rows[use.expert] += np.einsum("tr,tr->r", gradient, gradient)
         self.first_token += float(energies[0]) * len(x)
 
@@ -55,11 +64,13 @@ class Listener(Protocol):
 
     def end_step(self) -> None: ...
 
+    def end(self) -> None: ...
 
-def measured_chunks(chunks: Sequence[Sequence[int]]) -> list[Sequence[int]]:
-    """The chunks that the backward pass takes, spread over the text without a period."""
-    count = max(1, _TOKENS // max(map(len, chunks)))
-    return [chunks[index] for index in sorted(np.random.default_rng(0).permutation(len(chunks))[:count])]
+
+def sample_and_rest(chunks: Sequence[Sequence[int]]) -> list[list[Sequence[int]]]:
+    """The chunks that the backward pass takes, spread over the text without a period, and the others."""
+    order, count = np.random.default_rng(0).permutation(len(chunks)), max(1, _TOKENS // max(map(len, chunks)))
+    return [[chunks[index] for index in sorted(part)] for part in (order[:count], order[count:])]
 
 
 def measure_sensitivities(
@@ -75,12 +86,28 @@ def measure_sensitivities(
                 listener.add(use)
         if listener:
             listener.end_step()
+    if listener:
+        listener.end()
     for sensitivity in found.values():
         sensitivity.columns /= 2 * backward.predictions
         sensitivity.first_token = (
             sensitivity.first_token / total if (total := sensitivity.rows.sum()) else 1.0
         )
     return found
+
+
+def shelve(sensitivities: Mapping[str, Sensitivity], shelf: Shelf) -> None:
+    for name, sensitivity in sensitivities.items():
+        for field in fields(sensitivity):
+            shelf[f"sensitivity/{field.name}/{name}"] = np.asarray(getattr(sensitivity, field.name))
+
+
+def shelved(arrays: Mapping[str, np.ndarray]) -> dict[str, Sensitivity]:
+    names = [key.split("/", 2)[2] for key in arrays if key.startswith("sensitivity/columns/")]
+    return {
+        name: Sensitivity(*(arrays[f"sensitivity/{field.name}/{name}"][()] for field in fields(Sensitivity)))
+        for name in names
+    }
 
 
 def _finite(step: Iterator[list[Use]]) -> Iterator[Use]:

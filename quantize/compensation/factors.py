@@ -1,13 +1,27 @@
 """A Hessian, factorised into the order and the feedback with which to round."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ggufkit.format.model import Floats
+from ggufkit.quantize.moments import Moments
 
-P = dict(alpha=0.5, resid=0, rows=1, d0=0.15, d1=1.0, floor=1.0, r0=0.3, r1=4.0)
+# Damping, as a share of each diagonal entry: a constant, and a multiple of width / tokens. A Hessian from a
+# little text fits that text too well, and the 0.01 that is usual elsewhere does harm on other domains.
+_COLUMN_DAMPING = (0.15, 1.0)
+_ROW_DAMPING = (0.3, 4.0)
+
+
+class Hessian(NamedTuple):
+    sums: Floats
+    tokens: int
+
+    @classmethod
+    def of(cls, moments: Moments) -> "Hessian":
+        return cls(moments.total(), moments.tokens)
 
 
 @dataclass(frozen=True)
@@ -41,11 +55,11 @@ def no_feedback(costs: Floats) -> Factor:
 
 
 def factorise_columns(hessian: Floats, tokens: int, group_length: int) -> Factor:
-    return factorise(hessian, P["d0"] + P["d1"] * len(hessian) / tokens, group_length)
+    return factorise(hessian, _COLUMN_DAMPING[0] + _COLUMN_DAMPING[1] * len(hessian) / tokens, group_length)
 
 
 def factorise_rows(hessian: Floats, tokens: int) -> Factor:
-    return factorise(hessian, P["r0"] + P["r1"] * len(hessian) / tokens)
+    return factorise(hessian, _ROW_DAMPING[0] + _ROW_DAMPING[1] * len(hessian) / tokens)
 
 
 def factorise(hessian: Floats, damping: float, group_length: int = 1) -> Factor:
@@ -53,7 +67,8 @@ def factorise(hessian: Floats, damping: float, group_length: int = 1) -> Factor:
     size, diagonal = len(hessian), hessian.diagonal()
     if not np.isfinite(diagonal).all() or not diagonal.max() > 0:
         return no_feedback(np.ones(size, np.float32))
-    floor = max(P["floor"] * damping * np.median(diagonal), 1e-10 * diagonal.max(), 1e-30)
+    # The median stands in for columns that this text hardly excites, and other text may.
+    floor = max(damping * np.median(diagonal), 1e-10 * diagonal.max(), 1e-30)
     diagonal = (diagonal * (1 + damping) + floor).astype(np.float32)
     order = _rising_order(diagonal, group_length)
     # With a unit diagonal, float32 copes with columns a million times larger than their neighbours.
@@ -68,6 +83,5 @@ def factorise(hessian: Floats, damping: float, group_length: int = 1) -> Factor:
     matrix *= spread
     roots = matrix.diagonal().copy()
     matrix /= roots[:, None]
-    # The damping is in both sums, and is no part of the real loss.
     costs = roots * roots
     return Factor(order, matrix, costs, float(costs.sum() / diagonal.sum()))

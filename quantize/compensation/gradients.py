@@ -1,16 +1,18 @@
 """The Hessians that only a backward pass can give: those of each matrix's rows, and of an embedding."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from concurrent.futures import Executor
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ggufkit.format.model import Model
 from ggufkit.forward.backward import Use
 from ggufkit.forward.cpu import halved, widened
-from ggufkit.quantize.compensation.factors import Factor, factorise_columns, factorise_rows
+from ggufkit.quantize.compensation.factors import Factor, Hessian, factorise_columns, factorise_rows
 from ggufkit.quantize.moments import Moments
 from ggufkit.quantize.recipe import Role
 from ggufkit.runtime.shelf import Shelf
@@ -25,8 +27,28 @@ def _tempered(gradient: Tensor) -> Tensor:
     return tempered
 
 
+@dataclass(frozen=True)
+class Gradients:
+    """What the backward pass left for compensation."""
+
+    arrays: Mapping[str, np.ndarray]
+
+    def row_factor(self, name: str, first_row: int) -> Factor | None:
+        if (key := f"rows/{name}/{first_row}") not in self.arrays:
+            return None
+        return factorise_rows(widened(self.arrays[key]).numpy(), int(self.arrays[f"tokens/{name}"]))
+
+    def embedding(self, name: str) -> Hessian | None:
+        if (key := f"embedding/{name}") not in self.arrays:
+            return None
+        return Hessian(self.arrays[key], int(self.arrays[f"tokens/{name}"]))
+
+    def share_left(self, name: str) -> float:
+        return float(self.arrays.get(f"left/{name}", 1.0))
+
+
 class GradientHessians:
-    """Listens to the backward pass. Each step's row Hessians then wait on the shelf.
+    """Listens to the backward pass, and puts what `Gradients` reads on the shelf, step by step.
 
     With `for_allocation`, it also estimates what share of each matrix's error compensation will leave.
     """
@@ -41,19 +63,17 @@ class GradientHessians:
         self._for_allocation = for_allocation
         self._rows = defaultdict[tuple[str, int], Moments](lambda: Moments(pool))
         self._inputs = defaultdict[str, Moments](lambda: Moments(pool))
-        self._tokens: dict[str, int] = {}
-        self.embeddings = defaultdict[str, Moments](lambda: Moments(pool))
-        self._left: dict[str, float] = {}
+        self._embeddings = defaultdict[str, Moments](lambda: Moments(pool))
 
     def add(self, use: Use) -> None:
         if use.name not in self._names:
             return
         role = Role.of(use.name)
         if use.is_lookup:
-            self.embeddings[use.name].add(use.gradient)
+            self._embeddings[use.name].add(use.gradient)
             return
         if role is Role.EMBEDDING:  # as the output head: both roles' losses add up
-            self.embeddings[use.name].add(use.x * use.gradient.norm(dim=1, keepdim=True))
+            self._embeddings[use.name].add(use.x * use.gradient.norm(dim=1, keepdim=True))
             return
         if self._for_allocation and use.expert == 0:
             self._inputs[use.name].add(use.x[:, :BAND] * use.gradient.norm(dim=1, keepdim=True) ** 0.75)
@@ -63,28 +83,24 @@ class GradientHessians:
 
     def end_step(self) -> None:
         for (name, first_row), moments in self._rows.items():
-            self._shelf.put((name, first_row), halved(torch.from_numpy(moments.total())))
-            self._tokens[name] = moments.tokens
-        inputs = [(name, moments.total(), moments.tokens) for name, moments in self._inputs.items()]
+            self._shelf[f"rows/{name}/{first_row}"] = halved(torch.from_numpy(moments.total()))
+            self._shelf[f"tokens/{name}"] = np.array(moments.tokens)
         self._rows.clear()
+        self._estimate_shares(self._inputs)
         self._inputs.clear()
 
-        def left(index: int) -> float:
-            name, hessian, tokens = inputs[index]
-            rows = self.row_factor(name, 0)
-            return factorise_columns(hessian, tokens, 1).share_left * (rows.share_left if rows else 1)
+    def end(self) -> None:
+        for name, moments in self._embeddings.items():
+            self._shelf[f"embedding/{name}"] = moments.total()
+            self._shelf[f"tokens/{name}"] = np.array(moments.tokens)
+        if self._for_allocation:
+            self._estimate_shares(self._embeddings)
+        self._embeddings.clear()
 
-        self._left.update(
-            zip((name for name, _, _ in inputs), self._pool.map(left, range(len(inputs))), strict=True)
-        )
+    def _estimate_shares(self, inputs: Mapping[str, Moments]) -> None:
+        def estimate(name: str, hessian: Hessian) -> None:
+            rows = Gradients(self._shelf).row_factor(name, 0)
+            share = factorise_columns(*hessian, 1).share_left * (rows.share_left if rows else 1)
+            self._shelf[f"left/{name}"] = np.array(share)
 
-    def row_factor(self, name: str, first_row: int) -> Factor | None:
-        if (name, first_row) not in self._shelf:
-            return None
-        return factorise_rows(widened(self._shelf.get((name, first_row))).numpy(), self._tokens[name])
-
-    def share_left(self, name: str) -> float:
-        if name in self.embeddings:
-            moments = self.embeddings[name]
-            return factorise_columns(moments.total(), moments.tokens, 1).share_left
-        return self._left.get(name, 1.0)
+        list(self._pool.map(estimate, inputs, [Hessian.of(moments) for moments in inputs.values()]))

@@ -18,7 +18,7 @@ from ggufkit.quantize.kernels.lanes import LANES
 
 _PANEL = 128  # columns whose feedback the kernel handles; the rest is a matrix product
 _UNRELATED_ROWS = 128
-TURNS = 16
+_TURNS = 16
 
 
 def round_against(rows: Floats, kind: TensorType, columns: Factor) -> Encoded:
@@ -72,7 +72,7 @@ def round_matrix(
         return Encoded(np.concatenate([piece.data for piece in done]), done[0].intended)
     weights = weights[rows.order]
     errors, pieces = np.empty_like(weights), []
-    at_once = LANES * -(-len(weights) // (LANES * TURNS))
+    at_once = LANES * -(-len(weights) // (LANES * _TURNS))
     share = LANES * -(-at_once // (LANES * threads))
     for stop in range(len(weights), 0, -at_once):
         turn = slice(max(stop - at_once, 0), stop)

@@ -13,20 +13,21 @@ from ggufkit.forward.cpu import all_threads
 from ggufkit.forward.graph import Graph, Stage
 from ggufkit.forward.settings import Settings
 from ggufkit.forward.weights import load
-from ggufkit.quantize.compensation.factors import Factor, P, factorise_columns, no_feedback
-from ggufkit.quantize.compensation.gradients import BAND, GradientHessians
+from ggufkit.quantize.compensation.factors import Factor, Hessian, factorise_columns, no_feedback
+from ggufkit.quantize.compensation.gradients import BAND, Gradients
 from ggufkit.quantize.compensation.rounding import round_matrix
 from ggufkit.quantize.compensation.streams import Group, Statistics, Streams
 from ggufkit.quantize.encoding import check_range
 from ggufkit.quantize.grids import GRIDS
-from ggufkit.quantize.moments import Moments
 from ggufkit.quantize.pipeline import PlanWriter
 from ggufkit.quantize.recipe import is_quantizable
 from ggufkit.quantize.sensitivity import Sensitivity
 from ggufkit.runtime.progress import Reporter
+from ggufkit.runtime.shelf import Shelf
 
 _HEAD = "output.weight"
 _ENOUGH_TOKENS_A_COLUMN = 4
+_PULL = 0.5  # how far weights move toward those that would undo the errors of earlier layers
 
 Pull = Callable[[Floats, slice], Floats]  # for some weights and their rows: Σ missing output ⊗ input
 
@@ -35,18 +36,25 @@ Pull = Callable[[Floats, slice], Floats]  # for some weights and their rows: Σ 
 class Compensation:
     writer: PlanWriter
     sensitivities: Mapping[str, Sensitivity]
-    gradients: GradientHessians
+    gradients: Gradients
     pool: Executor
     threads: int
     expert_tokens: dict[str, np.ndarray] = field(default_factory=dict)
 
     def run(
-        self, settings: Settings, graph: Graph, chunks: Sequence[Sequence[int]], reporter: Reporter
+        self,
+        settings: Settings,
+        graph: Graph,
+        chunks: Sequence[Sequence[int]],
+        shelf: Shelf,
+        reporter: Reporter,
     ) -> None:
-        streams, stages = Streams(settings.model, chunks, self.pool, self.threads), list(graph.body(settings))
+        streams = Streams(settings.model, chunks, self.pool, self.threads, shelf)
+        stages = list(graph.body(settings))
         advance = reporter.task("Compensating", len(stages) + 1)
-        for name in sorted(self._waiting() & self.gradients.embeddings.keys()):
-            self._round_group(Group((name,)), Statistics({0: self.gradients.embeddings[name]}, None), streams)
+        for name in sorted(self._waiting()):
+            if hessian := self.gradients.embedding(name):
+                self._round_group(Group((name,)), Statistics({0: hessian}, None), streams)
         for stage in stages:
             groups = streams.groups(stage, self._waiting())
             for group in groups:
@@ -70,9 +78,9 @@ class Compensation:
         choices, pull = [self.writer.waiting[name] for name in group.names], _pull(group, statistics)
         counts = self.expert_tokens[group.names[0]] = np.zeros(choices[0].source.matrix_count, np.int64)
         for expert in range(len(counts)):
-            moments = statistics.hessians.pop(expert, None)
-            counts[expert] = moments.tokens if moments else 0
-            factor = cache(partial(self._factor, moments, choices[0].source))
+            hessian = statistics.hessians.pop(expert, None)
+            counts[expert] = hessian.tokens if hessian else 0
+            factor = cache(partial(self._factor, hessian, choices[0].source))
             for choice in choices:
                 self._round(choice.source, expert, factor(GRIDS[choice.type].group_length), pull)
         for name in group.names:
@@ -88,23 +96,21 @@ class Compensation:
                 shift = np.concatenate(
                     list(self.pool.map(columns.solve, np.array_split(pull(weights, rows), self.threads)))
                 )
-                weights += P["alpha"] * shift if np.isfinite(shift).all() else 0
-            row_factor = self.gradients.row_factor(source.name, start) if P["rows"] else None
+                weights += _PULL * shift if np.isfinite(shift).all() else 0
+            row_factor = self.gradients.row_factor(source.name, start)
             encoded = round_matrix(weights, kind, columns, row_factor, self.pool, self.threads)
             self.writer.put(source.name, expert * count + start, encoded)
 
-    def _factor(self, moments: Moments | None, tensor: Tensor, group_length: int) -> Factor:
-        if moments is None:  # an expert that no token reached
+    def _factor(self, hessian: Hessian | None, tensor: Tensor, group_length: int) -> Factor:
+        if hessian is None:  # an expert that no token reached
             return no_feedback(np.ones(tensor.row_length, np.float32))
-        hessian = moments.total()
         with all_threads(self.threads):
-            return factorise_columns(hessian, moments.tokens, group_length)
+            return factorise_columns(*hessian, group_length)
 
 
 def _pull(group: Group, statistics: Statistics) -> Pull | None:
-    if statistics.drift is None:
+    if (drift := statistics.drift) is None:
         return None
-    drift = statistics.drift.total()
     return (lambda weights, rows: drift[rows]) if group.ends_step else (lambda weights, rows: weights @ drift)
 
 

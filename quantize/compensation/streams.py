@@ -4,20 +4,23 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from ggufkit.format.model import Model
+from ggufkit.format.model import Floats, Model
 from ggufkit.forward.chunk import Chunk
-from ggufkit.forward.cpu import multiply
+from ggufkit.forward.cpu import halved, multiply, widened
 from ggufkit.forward.graph import Stage
 from ggufkit.forward.products import Products
+from ggufkit.forward.rough import Rough
+from ggufkit.forward.store import ChunkStore
 from ggufkit.forward.weights import Weights
-from ggufkit.quantize.compensation.factors import P
+from ggufkit.quantize.compensation.factors import Hessian
 from ggufkit.quantize.moments import Moments
+from ggufkit.runtime.shelf import Shelf
 from ggufkit.runtime.threads import Result, in_order
 
 
@@ -36,8 +39,8 @@ class Statistics:
     The drift is what the unquantized stream has more: in its input, or after the step if the group ends it.
     """
 
-    hessians: dict[int, Moments]
-    drift: Moments | None
+    hessians: dict[int, Hessian]
+    drift: Floats | None
 
 
 class _Seen(Exception):
@@ -45,15 +48,19 @@ class _Seen(Exception):
 
 
 class Streams:
-    def __init__(self, model: Model, chunks: Sequence[Sequence[int]], pool: Executor, threads: int) -> None:
+    def __init__(
+        self, model: Model, chunks: Sequence[Sequence[int]], pool: Executor, threads: int, shelf: Shelf
+    ) -> None:
         self._model = model
         self._pool = pool
         self._threads = threads
-        self._exact = [Chunk.of(ids) for ids in chunks]
-        self._quantized = list(self._exact)
+        self._shelf = shelf
+        self._exact = ChunkStore(shelf, "exact", map(Chunk.of, chunks))
+        self._quantized = ChunkStore(shelf, "quantized", map(Chunk.of, chunks))
         self._exact_weights = Weights(model, compact=True)
         self.weights = Weights(model, compact=True)  # the quantized stream's
         self._exact_has_moved = False
+        self._last_product: str | None = None  # a matrix that ends the step, with its inputs on the shelf
 
     def groups(self, stage: Stage, names: Collection[str]) -> list[Group]:
         """Those of `names` that the step uses, in its order."""
@@ -73,10 +80,10 @@ class Streams:
             and self._is_dense(last)
             and stage.prefix
         ):
-            product, bias = multiply(inputs[last], self._exact_weights.matrix(last)), last[:-6] + "bias"
-            product += self._exact_weights.get(bias) if bias in self._exact_weights else 0
+            product = _product(last, inputs[last], self._exact_weights)
             adds = product.shape == before.state.shape and torch.equal(before.state + product, after.state)
-            groups[-1] = Group((last,), adds)
+            leaves_more = any(value is not before.carried.get(key) for key, value in after.carried.items())
+            groups[-1] = Group((last,), adds and not leaves_more)
         return groups
 
     def measure(self, stage: Stage, group: Group, first_token: float, is_last: bool) -> Statistics:
@@ -86,35 +93,44 @@ class Streams:
             for inputs in self._each(partial(self._expert_inputs, stage, leader)):
                 for expert, y in inputs:
                     hessians[expert].add(y)
-            return Statistics(dict(hessians), None)
+            return Statistics({expert: Hessian.of(sums) for expert, sums in hessians.items()}, None)
+
+        matrix = Rough.of(self._exact_weights.matrix(leader)) if group.ends_step else None
 
         def replay(index: int) -> tuple[Tensor, Tensor]:
             exact, quantized = self._exact[index], self._quantized[index]
             y, _ = _input_of(leader, stage, quantized, self.weights, finish=False)
-            x, self._exact[index] = _input_of(leader, stage, exact, self._exact_weights, finish=is_last)
+            x, after = _input_of(leader, stage, exact, self._exact_weights, finish=is_last)
+            if is_last:
+                self._exact[index] = after
             drift, y = x - y, y.clone()
-            if group.ends_step:
-                drift = multiply(drift, self._exact_weights.matrix(leader))
-                drift += P["resid"] * (exact.state - quantized.state)
+            if matrix:
+                self._shelf[f"input/{index}"] = halved(y)
+                drift = Rough.of(drift).times(matrix) + (exact.state - quantized.state)
             y[0] *= first_token**0.5
             drift[0] *= first_token**0.5
-            return drift.to(self.weights.matrix_type), y.to(self.weights.matrix_type)
+            return drift, y
 
         drifts = Moments(self._pool)
         for drift, y in self._each(replay):
             hessians[0].add(y)
             drifts.add(drift, y)
-        self._exact_has_moved = is_last
-        return Statistics(dict(hessians), drifts)
+        self._exact_has_moved, self._last_product = is_last, leader if group.ends_step else None
+        return Statistics({0: Hessian.of(hessians[0])}, drifts.total())
 
     def move_on(self, stage: Stage) -> None:
         def step(index: int) -> None:
-            self._quantized[index] = self._quantized[index].after(stage, Products(self.weights))
+            chunk = self._quantized[index]
+            if self._last_product:
+                product = _product(self._last_product, widened(self._shelf[f"input/{index}"]), self.weights)
+                self._quantized[index] = replace(chunk, state=chunk.state + product)
+            else:
+                self._quantized[index] = chunk.after(stage, Products(self.weights))
             if not self._exact_has_moved:
                 self._exact[index] = self._exact[index].after(stage, Products(self._exact_weights))
 
         list(self._each(step))
-        self._exact_has_moved = False
+        self._exact_has_moved, self._last_product = False, None
         self.release()
 
     def release(self) -> None:
@@ -136,6 +152,11 @@ class Streams:
 
         self._quantized[index].after(stage, Products(self.weights, tap))
         return inputs
+
+
+def _product(name: str, x: Tensor, weights: Weights) -> Tensor:
+    product, bias = multiply(x, weights.matrix(name)), name.removesuffix("weight") + "bias"
+    return product + weights.get(bias) if bias in weights else product
 
 
 def _input_of(

@@ -20,7 +20,7 @@ from ggufkit.quantize.overrides import Overrides, parse_key_overrides, parse_typ
 from ggufkit.quantize.pipeline import Importance, write_plan
 from ggufkit.quantize.plan import EFFORT_KEY, Plan, make_plan, report_fallbacks
 from ggufkit.quantize.presets import find_tensor_type
-from ggufkit.runtime.errors import GgufkitError, listing
+from ggufkit.runtime.errors import GgufkitError, file_errors, listing
 from ggufkit.runtime.output import Output, PendingFile
 from ggufkit.runtime.progress import EventCallback, Reporter
 from ggufkit.runtime.text import read_text
@@ -43,6 +43,7 @@ def quantize_model(
     target_bpw: float | None = None,
     save_plan: StrPath | None = None,
     work_dir: StrPath | None = None,
+    cache_dir: StrPath | None = None,
     allow_other_imatrix: bool = False,
     include_weights: Sequence[str] = (),
     exclude_weights: Sequence[str] = (),
@@ -124,8 +125,10 @@ def quantize_model(
 
         from ggufkit.api.measured import MeasuredRun  # imports torch
 
-        measured = MeasuredRun(text, aim.compensates, target, overrides.keys, threads, reporter)
-        plan = measured.run(plan, None if dry_run else file, Path(work_dir or file.path.parent).expanduser())
+        work = _folder(work_dir) if work_dir else file.path.parent
+        cache = _folder(cache_dir) if cache_dir else None
+        measured = MeasuredRun(text, aim.compensates, target, overrides.keys, work, cache, threads, reporter)
+        plan = measured.run(plan, None if dry_run else file)
     else:
         if matrix := run.run(source, dry_run=dry_run) if run else matrix:
             matrix = _selected(matrix, include_weights, exclude_weights)
@@ -142,6 +145,13 @@ def quantize_model(
             pending.write_at(0, plan.as_rules().encode())
             pending.commit()
     return describe_plan(plan, file.path, written=not dry_run)
+
+
+def _folder(name: StrPath) -> Path:
+    folder = Path(name).expanduser()
+    with file_errors("keep working data in", folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder
 
 
 def _apart_from(plan_file: Output, file: Output) -> Output:

@@ -62,6 +62,9 @@ def quantize(
     work_dir: Annotated[
         str | None, Option(metavar="DIR", help="Where working data waits. [default: beside the output]")
     ] = None,
+    cache_dir: Annotated[
+        str | None, Option(metavar="DIR", help="Keep the measured sensitivities here for later runs.")
+    ] = None,
     files: options.TextFiles = None,
     chunks: options.Chunks = None,
     chunk_size: options.ChunkSize = 512,
@@ -146,6 +149,7 @@ def quantize(
             target_bpw=target_bpw,
             save_plan=save_plan,
             work_dir=work_dir,
+            cache_dir=cache_dir,
             allow_other_imatrix=allow_other_imatrix,
             include_weights=include_weights or (),
             exclude_weights=exclude_weights or (),

@@ -1,7 +1,7 @@
 """The positional GGUF writer: every offset is fixed first, so rows may arrive in any order."""
 
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Self
 
 import numpy as np
@@ -152,6 +152,14 @@ def write_unchanged(
                 writer.put(name, start, tensor.read(start, stop))
                 advance((stop - start) * tensor.row_bytes)
         writer.commit(problems)
+
+
+def content_of(model: Model) -> Iterator[bytes | memoryview]:
+    """Every byte of a model, whatever files it comes from."""
+    yield Layout(model.metadata, model.tensors.values()).header
+    for tensor in model.tensors.values():
+        for start, stop in tensor.row_ranges(_COPY_WEIGHTS):
+            yield np.ascontiguousarray(tensor.read(start, stop)).data
 
 
 def _same_ends(source: Tensor, copy: Tensor) -> bool:

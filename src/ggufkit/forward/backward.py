@@ -7,7 +7,7 @@ square of (gradient · error) at any place is then twice the KL divergence that 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from ggufkit.forward.chunk import Chunk
-from ggufkit.forward.cpu import halved, multiply, widened
+from ggufkit.forward.cpu import halved, multiplies_bytes, multiply, widened
 from ggufkit.forward.graph import Graph, Stage
 from ggufkit.forward.products import Products
+from ggufkit.forward.rough import Rough
 from ggufkit.forward.runner import require_all_read
 from ggufkit.forward.settings import Settings
 from ggufkit.forward.weights import Weights
@@ -43,19 +44,21 @@ class Use:
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, see: Callable[[Tensor], None]) -> Tensor:
-        ctx.weight, ctx.see = weight, see
+    def forward(ctx: Any, x: Tensor, weight: Tensor, pass_back: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.pass_back = pass_back
         return multiply(x.detach(), weight)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        ctx.see(gradients[0])
-        return multiply(gradients[0], ctx.weight.T), None, None
+        return ctx.pass_back(gradients[0]), None, None
 
 
 class _Differentiated(Products):
-    def __init__(self, weights: Weights) -> None:
+    """With `transposed`, which gives a matrix by name and expert, gradients are passed back roughly."""
+
+    def __init__(self, weights: Weights, transposed: Callable[[str, int | None], Rough] | None) -> None:
         super().__init__(weights)
+        self._transposed = transposed
         self.uses: list[Use] = []
 
     def _seer(self, name: str, expert: int, x: Tensor) -> Callable[[Tensor], None]:
@@ -63,7 +66,14 @@ class _Differentiated(Products):
 
     def linear(self, name: str, expert: int | None, x: Tensor) -> Tensor:
         weight, see = self.weights.matrix(name, expert), self._seer(name, expert or 0, x.detach())
-        output: Tensor = _Product.apply(x, weight, see)  # type: ignore[no-untyped-call]
+
+        def pass_back(gradient: Tensor) -> Tensor:
+            see(gradient)
+            if self._transposed:
+                return Rough.of(gradient).times(self._transposed(name, expert))
+            return multiply(gradient, weight.T)
+
+        output: Tensor = _Product.apply(x, weight, pass_back)  # type: ignore[no-untyped-call]
         return output
 
     def embed(self, name: str, ids: Tensor) -> Tensor:
@@ -111,7 +121,7 @@ class Backward:
         advance = start_task(4 * len(stages) * len(chunks))
         entries = []  # each step's chunks, without the states that the shelf holds
         for depth, stage in enumerate(stages):
-            entries.append([self._shelve((depth, index), chunk) for index, chunk in enumerate(chunks)])
+            entries.append([self._shelve(f"{depth}/{index}", chunk) for index, chunk in enumerate(chunks)])
             step = partial(Chunk.after, stage=stage, products=Products(self._weights))
             for index, chunk in enumerate(in_order(self._pool, step, chunks, self._ahead)):
                 chunks[index] = chunk
@@ -126,10 +136,10 @@ class Backward:
             yield self._step(stage, depth, entries.pop(), chunks, advance)
         self._weights.release()
 
-    def _shelve(self, key: tuple[int, int], chunk: Chunk) -> Chunk:
+    def _shelve(self, key: str, chunk: Chunk) -> Chunk:
         if not chunk.state.is_floating_point():
             return chunk
-        self._shelf.put(key, halved(chunk.state))
+        self._shelf[key] = halved(chunk.state)
         return replace(chunk, state=torch.empty(0))
 
     def _head(self, chunks: list[Chunk]) -> Iterator[list[Use]]:
@@ -138,7 +148,8 @@ class Backward:
 
         def differentiate(job: tuple[int, int, Tensor]) -> tuple[int, list[Use]]:
             index, part, rows = job
-            products, state = _Differentiated(self._weights), _leaf(rows.clone())
+            # Most of a logit gradient's values are too small beside its largest to survive 8 bits.
+            products, state = _Differentiated(self._weights, None), _leaf(rows.clone())
             output = Chunk(state, {}).after(stage, products).state
             push = _push(output.detach(), is_embedding, np.random.default_rng([index, part]))
             rows.copy_(torch.autograd.grad(output, state, push)[0])
@@ -163,9 +174,14 @@ class Backward:
         gradients: list[Chunk],
         advance: Callable[[int], None],
     ) -> Iterator[list[Use]]:
+        @cache
+        def transposed(name: str, expert: int | None) -> Rough:
+            return Rough.of(self._weights.matrix(name, expert).T)
+
         def differentiate(index: int) -> list[Use]:
-            entry, later, products = entries[index], gradients[index], _Differentiated(self._weights)
-            state = widened(self._shelf.get((depth, index))) if depth else entry.state
+            entry, later = entries[index], gradients[index]
+            products = _Differentiated(self._weights, transposed if multiplies_bytes() else None)
+            state = widened(self._shelf[f"{depth}/{index}"]) if depth else entry.state
             before = Chunk(_leaf(state), {key: _leaf(value) for key, value in entry.carried.items()})
             after = before.after(stage, products)
             torch.autograd.backward(

@@ -26,6 +26,11 @@ def compact_type() -> torch.dtype:
     return torch.bfloat16 if _processor_has("avx512_bf16") else torch.float32
 
 
+def multiplies_bytes() -> bool:
+    """Whether torch's 8-bit products are fast here: three to four times float32's."""
+    return _processor_has("avx512_vnni") and torch.backends.mkldnn.is_available()
+
+
 def multiply(x: Tensor, weight: Tensor) -> Tensor:
     """x · weightᵀ as float32, computed in the weight's type."""
     if weight.dtype == torch.bfloat16:

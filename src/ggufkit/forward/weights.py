@@ -36,7 +36,7 @@ class Weights:
 
     def __init__(self, model: Model, compact: bool = False) -> None:
         self._tensors = dict(model.tensors)
-        self.matrix_type = compact_type() if compact else torch.float32
+        self._matrix_type = compact_type() if compact else torch.float32
         self._loaded: dict[tuple[str, int | None], torch.Tensor] = {}
         self._locks = {name: threading.Lock() for name in model.tensors}
         self.unread = set(model.tensors)
@@ -53,7 +53,7 @@ class Weights:
             return self._loaded[name, expert]
 
     def matrix(self, name: str, expert: int | None = None) -> torch.Tensor:
-        return self.get(name, expert, self.matrix_type)
+        return self.get(name, expert, self._matrix_type)
 
     def substitute(self, tensor: Tensor) -> None:
         """Use this tensor from now on, in place of the one with its name."""
