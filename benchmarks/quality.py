@@ -1,13 +1,13 @@
 """Our files against llama-quantize's, with the same importance matrix and stock llama.cpp as the judge."""
 
-import re
 import statistics
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 
+from benchmarks import judge
 from benchmarks.speed import generated_layers
-from benchmarks.workspace import Workspace, arguments, digest, heading, row
+from benchmarks.workspace import Workspace, arguments, heading, row
 from fixtures.readers import imatrix_of, types_of, values_of
 from ggufkit.quantize.presets import PRESETS
 
@@ -32,7 +32,7 @@ def presets(space):
         return {"types": types_of(path), "errors": errors(path)}
 
     heading("Preset", "Same types", "Weighted error over the peer's", "Worst tensor")
-    for preset in (name for name, preset in PRESETS.items() if preset.is_quantized):
+    for preset in space.options.only or (name for name, preset in PRESETS.items() if preset.is_quantized):
         peer = space.kept(
             f"errors-{sample.stem}-{space.imatrix().stem}-{preset}", lambda preset=preset: peer_result(preset)
         )
@@ -43,30 +43,6 @@ def presets(space):
             max(ours[name] / peer["errors"][name] for name in ours),
         )
         row(preset, "yes" if types_of(path) == peer["types"] else "**no**", f"{ratio:.3f}", f"{worst:.3f}")
-
-
-def mean_divergence(space, file, text):
-    common = [
-        "-c",
-        512,
-        "-b",
-        512,
-        "--chunks",
-        space.options.scored_chunks,
-        "-t",
-        space.options.judge_threads,
-    ]
-    base = space.folder / f"logits-{digest(text)}-{space.options.scored_chunks}.bin"
-    if not base.exists():
-        partial = base.with_suffix(".partial")
-        space.llama.run(
-            "llama-perplexity", "-m", space.f16, "-f", text, "--kl-divergence-base", partial, *common
-        )
-        partial.rename(base)
-    done = space.llama.run(
-        "llama-perplexity", "-m", file, "--kl-divergence-base", base, "--kl-divergence", *common
-    )
-    return float(re.search(r"Mean +KLD: +(\S+)", done.stdout + done.stderr)[1])
 
 
 def _compare(labels, texts, first, second):
@@ -84,25 +60,17 @@ def divergence(space):
     options = space.options
     peer, _ = space.peer_quantize(options.preset, weighted=not options.no_imatrix)
     ours, _ = space.our_quantize(options.preset, imatrix=None if options.no_imatrix else space.imatrix())
-
-    def peers(text):
-        return space.kept(
-            f"kld-{peer.stem}-{digest(text)}-{options.scored_chunks}",
-            lambda: mean_divergence(space, peer, text),
-        )
-
-    _compare(
-        ("ggufkit", "llama-quantize"), options.score, lambda text: mean_divergence(space, ours, text), peers
-    )
+    scorers = (partial(judge.mean_divergence, space, file) for file in (ours, peer))
+    _compare(("ggufkit", "llama-quantize"), judge.scored_texts(space), *scorers)
 
 
 def shipped_text(space):
     """Our divergence when calibrated on the shipped text, over that when calibrated on --text."""
-    scores = []
+    scores, texts = [], judge.scored_texts(space)
     for calibration in (space.shipped_text, space.text):
         ours, _ = space.our_quantize(space.options.preset, imatrix=space.imatrix(calibration))
-        scores.append({text: mean_divergence(space, ours, text) for text in space.options.score})
-    _compare(("shipped text", space.text.name), space.options.score, scores[0].get, scores[1].get)
+        scores.append({text: judge.mean_divergence(space, ours, text) for text in texts})
+    _compare(("shipped text", space.text.name), texts, scores[0].get, scores[1].get)
 
 
 JOBS = {job.__name__: job for job in (presets, divergence, shipped_text)}
@@ -111,16 +79,9 @@ if __name__ == "__main__":
     parser = arguments(__doc__)
     parser.add_argument("job", choices=JOBS)
     parser.add_argument("--layers", type=int, default=2, help="for `presets`")
+    parser.add_argument("--only", nargs="+", help="for `presets`")
     parser.add_argument("--preset", default="Q4_K_M")
     parser.add_argument("--no-imatrix", action="store_true", help="for `divergence`")
-    parser.add_argument(
-        "--score", nargs="+", type=Path, help="texts that calibration never saw (default: the manual)"
-    )
-    parser.add_argument("--scored-chunks", type=int, default=6)
-    parser.add_argument("--judge-threads", type=int, default=2, help="llama-perplexity's")
+    judge.add_options(parser)
     workspace = Workspace(parser.parse_args())
-    if not workspace.options.score:
-        manual = workspace.folder / "manual.txt"
-        manual.write_bytes(b"\n".join(page.read_bytes() for page in sorted(Path("docs").glob("*.md"))))
-        workspace.options.score = [manual]
     JOBS[workspace.options.job](workspace)
