@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -104,10 +104,11 @@ def shelve(sensitivities: Mapping[str, Sensitivity], shelf: Shelf) -> None:
 
 def shelved(arrays: Mapping[str, np.ndarray]) -> dict[str, Sensitivity]:
     names = [key.split("/", 2)[2] for key in arrays if key.startswith("sensitivity/columns/")]
-    return {
-        name: Sensitivity(*(arrays[f"sensitivity/{field.name}/{name}"][()] for field in fields(Sensitivity)))
-        for name in names
-    }
+
+    def parts(name: str) -> list[Any]:
+        return [arrays[f"sensitivity/{field.name}/{name}"][()] for field in fields(Sensitivity)]
+
+    return {name: Sensitivity(*parts(name)) for name in names}
 
 
 def _finite(step: Iterator[list[Use]]) -> Iterator[Use]:

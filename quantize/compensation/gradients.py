@@ -78,7 +78,7 @@ class GradientHessians:
         if self._for_allocation and use.expert == 0:
             self._inputs[use.name].add(use.x[:, :BAND] * use.gradient.norm(dim=1, keepdim=True) ** 0.75)
         if role is not Role.OUTPUT and self._model.tensors[use.name].matrix_count == 1:
-            for band, gradient in enumerate(_tempered(use.gradient).split(BAND, dim=1)):
+            for band, gradient in enumerate(torch.split(_tempered(use.gradient), BAND, dim=1)):
                 self._rows[use.name, band * BAND].add(gradient)
 
     def end_step(self) -> None:

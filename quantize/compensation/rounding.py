@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from ggufkit.format.model import Floats, TensorType
+from ggufkit.format.model import Bytes, Floats, TensorType
 from ggufkit.quantize import blocks
 from ggufkit.quantize.compensation.factors import Factor
 from ggufkit.quantize.encoding import Encoded
@@ -71,7 +71,7 @@ def round_matrix(
         done = list(pool.map(partial(round_against, kind=kind, columns=columns), parts))
         return Encoded(np.concatenate([piece.data for piece in done]), done[0].intended)
     weights = weights[rows.order]
-    errors, pieces = np.empty_like(weights), []
+    errors, pieces = np.empty_like(weights), list[Bytes]()
     at_once = LANES * -(-len(weights) // (LANES * _TURNS))
     share = LANES * -(-at_once // (LANES * threads))
     for stop in range(len(weights), 0, -at_once):

@@ -73,6 +73,26 @@ def test_the_same_command_gives_the_same_bytes_and_records_its_calibration(gguf,
     assert (keys["quantize.imatrix.dataset"], keys["quantize.imatrix.chunks_count"]) == ("notes.txt", 4)
 
 
+@pytest.mark.parametrize("aim", [("Q4_0", "--effort", "best"), ("--target-bpw", 5)])
+def test_cached_sensitivities_give_the_same_bytes(gguf, tiny_gguf, aim):
+    assert gguf("quantize", tiny_gguf, "plain.gguf", *aim, *SHORT).status == 0
+    first = gguf("quantize", tiny_gguf, "--target-bpw", 4, "--dry-run", "--cache-dir", "cache", *SHORT)
+    again = gguf("quantize", tiny_gguf, "cached.gguf", *aim, "--cache-dir", "cache", *SHORT)
+    assert "are read from" not in first.err and "are read from" in again.err
+    assert Path("plain.gguf").read_bytes() == Path("cached.gguf").read_bytes()
+
+
+def test_the_cache_serves_no_other_text_and_names_a_damaged_file(gguf, tiny_gguf):
+    command = ("quantize", tiny_gguf, "--target-bpw", 4, "--dry-run", "--cache-dir", "cache", "-c", 128)
+    assert gguf(*command, "--chunks", 2).status == 0
+    (kept,) = Path("cache").iterdir()
+    data = bytearray(kept.read_bytes())
+    data[len(data) // 2] ^= 0xFF
+    kept.write_bytes(data)
+    assert gguf(*command, "--chunks", 3).status == 0
+    assert gguf(*command, "--chunks", 2).failed_with(f"{kept.name} is damaged")
+
+
 def test_best_effort_takes_all_of_the_shipped_text(gguf, tiny_gguf):
     done = gguf("quantize", tiny_gguf, "Q4_K_M", "--effort", "best", "--dry-run")
     assert int(done.err.split("Best effort on ")[1].split()[0]) >= 128

@@ -90,7 +90,7 @@ def _signs(like: Tensor, random: np.random.Generator) -> Tensor:
 def _push(output: Tensor, is_embedding: bool, random: np.random.Generator) -> Tensor:
     """Sampling a label gives the same covariance, but a rare label then outweighs a whole chunk."""
     if is_embedding:
-        return _signs(output, random) / output.norm(dim=-1, keepdim=True).clamp(min=1e-20)
+        return _signs(output, random).div_(output.norm(dim=-1, keepdim=True).clamp(min=1e-20))
     probabilities = output.softmax(-1).clamp_(min=1e-20)  # products of smaller ones are slow denormals
     noise = _signs(output, random).mul_(probabilities.sqrt())
     return noise.sub_(probabilities.mul_(noise.sum(-1, keepdim=True)))
@@ -159,7 +159,7 @@ class Backward:
         jobs = [
             (index, part, rows)
             for index, chunk in enumerate(chunks)
-            for part, rows in enumerate(chunk.state.split(at_once))
+            for part, rows in enumerate(torch.split(chunk.state, at_once))
         ]
         chunks[:] = [Chunk(chunk.state, {}) for chunk in chunks]
         for count, uses in in_order(self._pool, differentiate, jobs, self._ahead):

@@ -28,7 +28,8 @@ def compact_type() -> torch.dtype:
 
 def multiplies_bytes() -> bool:
     """Whether torch's 8-bit products are fast here: three to four times float32's."""
-    return _processor_has("avx512_vnni") and torch.backends.mkldnn.is_available()
+    has_kernels: bool = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+    return has_kernels and _processor_has("avx512_vnni")
 
 
 def multiply(x: Tensor, weight: Tensor) -> Tensor:

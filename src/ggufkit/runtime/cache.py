@@ -46,4 +46,5 @@ def kept_arrays(path: Path) -> np.lib.npyio.NpzFile:
             is_whole = False
         if not is_whole:
             raise GgufkitError(f"The cached file {path} is damaged.", "Delete it, and run the command again.")
-        return np.lib.npyio.NpzFile(path)
+        arrays: np.lib.npyio.NpzFile = np.load(path)
+        return arrays
