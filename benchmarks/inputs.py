@@ -68,7 +68,7 @@ def large_vocabulary(folder):
 
 
 def expert_checkpoint(folder):
-    """A Mixtral of 4.5 GB in bfloat16, one shard for each tensor."""
+    """A Mixtral of 8.7 GB in bfloat16, one shard for each tensor."""
     import torch
     import transformers
     from safetensors.torch import save_file
@@ -78,7 +78,7 @@ def expert_checkpoint(folder):
     shape = {
         "hidden_size": 2048,
         "intermediate_size": 7168,
-        "num_hidden_layers": 6,
+        "num_hidden_layers": 12,
         "num_attention_heads": 16,
     }
     config = transformers.MixtralConfig(vocab_size=save_byte_level_bpe(Path(folder)), **shape)
@@ -92,6 +92,13 @@ def expert_checkpoint(folder):
     for number, (name, shape) in enumerate(shapes.items(), 1):
         path = Path(folder) / f"model-{number:05}-of-{len(shapes):05}.safetensors"
         save_file({name: noise[: shape.numel()].view(shape)}, path)
+
+
+def small_checkpoint(folder, layers):
+    from fixtures.checkpoints import save_checkpoint
+
+    sizes = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": int(layers)}
+    save_checkpoint(Path(folder), dtype="bfloat16", **sizes)
 
 
 def product_rate(threads):

@@ -14,9 +14,9 @@ def shown(cost):
     return f"{cost.seconds:.3g} s, {cost.peak_mb:,.0f} MB"
 
 
-def generated(path, maker):
+def generated(path, maker, *arguments):
     if not path.exists():
-        python("-m", "benchmarks.inputs", maker, path)
+        python("-m", "benchmarks.inputs", maker, path, *arguments)
     return path
 
 

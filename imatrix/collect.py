@@ -3,26 +3,27 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ggufkit.format.model import Model
-from ggufkit.forward.cpu import product_rate
 from ggufkit.forward.graph import Graph
+from ggufkit.forward.machine import Machine
 from ggufkit.forward.runner import Measurement, Runner
 from ggufkit.forward.settings import Settings
 from ggufkit.imatrix.matrix import Entry
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import Reporter
+from ggufkit.runtime.shelf import Shelf
 
 _OUTPUT = "output.weight"
 _SHARE_OF_TIME_IN_PRODUCTS = 0.85
 
 
 class _SquareSums:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, shelf: Shelf) -> None:
         self._model = model
-        self.entries: dict[str, Entry] = {}
+        self._sums, self._counts = shelf.part("sums"), shelf.part("counts")
+        self._open: dict[str, Entry] = {}
 
     def measure(self, x: Tensor) -> np.ndarray:
         values = x.numpy()
@@ -35,17 +36,27 @@ class _SquareSums:
                 f"The input of {name} became NaN or infinite during calibration.",
                 "A weight before it is broken: `gguf convert` or `gguf verify` names the tensor.",
             )
-        if name not in self.entries:
+        if name not in self._open:
             tensor = self._model.tensors[name]
-            self.entries[name] = Entry(
+            self._open[name] = Entry(
                 np.zeros((tensor.matrix_count, tensor.row_length)), np.zeros(tensor.matrix_count, np.int64)
             )
-        self.entries[name].sums[measurement.expert] += measurement.statistic
-        self.entries[name].counts[measurement.expert] += measurement.tokens
+        self._open[name].sums[measurement.expert] += measurement.statistic
+        self._open[name].counts[measurement.expert] += measurement.tokens
+
+    def end_step(self) -> None:
+        for name, entry in self._open.items():
+            self._sums[name], self._counts[name] = entry.sums, entry.counts
+        self._open.clear()
+
+    def entries(self) -> dict[str, Entry]:
+        """In the model's order, whatever the order of their first use."""
+        names = [name for name in self._model.tensors if "blk." in name or name == _OUTPUT]
+        return {name: Entry(self._sums[name], self._counts[name]) for name in names if name in self._sums}
 
 
 def estimate_seconds(
-    settings: Settings, chunks: Sequence[Sequence[int]], threads: int, kind: torch.dtype = torch.float32
+    settings: Settings, chunks: Sequence[Sequence[int]], machine: Machine, compact: bool = False
 ) -> float:
     share_of_experts = settings.experts_used / settings.experts if settings.experts else 1
     weights = sum(
@@ -57,21 +68,24 @@ def estimate_seconds(
     operations = sum(2 * len(chunk) * (weights + attention * len(chunk)) for chunk in chunks)
     if settings.model.purpose == "encoder-decoder":
         operations /= 2  # each token passes through one of the two stacks
-    return operations / (product_rate(threads, kind) * _SHARE_OF_TIME_IN_PRODUCTS)
+    return operations / (machine.product_rate(compact) * _SHARE_OF_TIME_IN_PRODUCTS)
 
 
 def collect(
     settings: Settings,
     graph: Graph,
     chunks: Sequence[Sequence[int]],
-    threads: int,
+    machine: Machine,
+    shelf: Shelf,
     process_output: bool,
     reporter: Reporter,
 ) -> dict[str, Entry]:
-    runner, sums = Runner(settings, graph, threads), _SquareSums(settings.model)
-    states = runner.final_states(chunks, sums, reporter.task("Calibrating", runner.layer_steps * len(chunks)))
+    runner, sums = Runner(settings, graph, machine), _SquareSums(settings.model, shelf)
+    advance = reporter.task("Calibrating", runner.layer_steps * len(chunks))
+    final = runner.final_states(chunks, shelf.part("forward"), sums, advance)
     # Only the head's input is needed, so the head itself never runs.
     if process_output and _OUTPUT in settings.model.tensors:
-        for state in states:
+        for state in final.states():
             sums.add(Measurement(_OUTPUT, 0, len(state), sums.measure(state)))
-    return {name: entry for name, entry in sums.entries.items() if "blk." in name or name == _OUTPUT}
+        sums.end_step()
+    return sums.entries()

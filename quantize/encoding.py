@@ -8,8 +8,10 @@ import numpy as np
 from ggufkit.format.model import FLOAT_TYPES, Bytes, Floats, TensorInfo, TensorType, decode
 from ggufkit.quantize.floats import cast, cast_plainly, peak_magnitude
 from ggufkit.quantize.grids import GRIDS, HALF_MAX
+from ggufkit.runtime.budget import Footprint
 from ggufkit.runtime.errors import GgufkitError
 
+ENCODING = Footprint(fixed=120 << 20, each_job=16 << 20)  # Numba, and a job in its several forms
 WRITABLE_TYPES = (*FLOAT_TYPES, *GRIDS)
 _REACH = {TensorType.F16: HALF_MAX, TensorType.BF16: 3.38e38} | {
     kind: grid.reach for kind, grid in GRIDS.items()

@@ -74,41 +74,46 @@ def sample_and_rest(chunks: Sequence[Sequence[int]]) -> list[list[Sequence[int]]
 
 
 def measure_sensitivities(
-    backward: Backward, chunks: Sequence[Sequence[int]], reporter: Reporter, listener: Listener | None
-) -> dict[str, Sensitivity]:
-    found: dict[str, Sensitivity] = {}
+    backward: Backward,
+    chunks: Sequence[Sequence[int]],
+    shelf: Shelf,
+    reporter: Reporter,
+    listener: Listener | None,
+) -> None:
+    """Leaves on the shelf what `sensitivities_in` reads."""
     for step in backward.run(chunks, partial(reporter.task, "Measuring sensitivities")):
+        found: dict[str, Sensitivity] = {}
         for use in _finite(step):
-            if use.name not in found:
-                found[use.name] = Sensitivity.empty(backward.model.tensors[use.name])
-            found[use.name].add(use)
+            if (name := use.name) not in found:
+                is_new = f"sensitivity/columns/{name}" not in shelf
+                found[name] = (
+                    Sensitivity.empty(backward.model.tensors[name]) if is_new else _sums(shelf, name)
+                )
+            found[name].add(use)
             if listener:
                 listener.add(use)
+        for name, sums in found.items():
+            for field in fields(sums):
+                shelf[f"sensitivity/{field.name}/{name}"] = np.asarray(getattr(sums, field.name))
         if listener:
             listener.end_step()
     if listener:
         listener.end()
-    for sensitivity in found.values():
-        sensitivity.columns /= 2 * backward.predictions
-        sensitivity.first_token = (
-            sensitivity.first_token / total if (total := sensitivity.rows.sum()) else 1.0
-        )
+    shelf["predictions"] = np.array(backward.predictions)
+
+
+def _sums(arrays: Mapping[str, np.ndarray], name: str) -> Sensitivity:
+    parts: list[Any] = [arrays[f"sensitivity/{field.name}/{name}"][()] for field in fields(Sensitivity)]
+    return Sensitivity(*parts)
+
+
+def sensitivities_in(arrays: Mapping[str, np.ndarray]) -> dict[str, Sensitivity]:
+    names = sorted(key.split("/", 2)[2] for key in arrays if key.startswith("sensitivity/columns/"))
+    found, predictions = {name: _sums(arrays, name) for name in names}, int(arrays["predictions"])
+    for sums in found.values():
+        sums.columns /= 2 * predictions
+        sums.first_token = sums.first_token / total if (total := sums.rows.sum()) else 1.0
     return found
-
-
-def shelve(sensitivities: Mapping[str, Sensitivity], shelf: Shelf) -> None:
-    for name, sensitivity in sensitivities.items():
-        for field in fields(sensitivity):
-            shelf[f"sensitivity/{field.name}/{name}"] = np.asarray(getattr(sensitivity, field.name))
-
-
-def shelved(arrays: Mapping[str, np.ndarray]) -> dict[str, Sensitivity]:
-    names = [key.split("/", 2)[2] for key in arrays if key.startswith("sensitivity/columns/")]
-
-    def parts(name: str) -> list[Any]:
-        return [arrays[f"sensitivity/{field.name}/{name}"][()] for field in fields(Sensitivity)]
-
-    return {name: Sensitivity(*parts(name)) for name in names}
 
 
 def _finite(step: Iterator[list[Use]]) -> Iterator[Use]:

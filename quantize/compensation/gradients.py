@@ -1,7 +1,7 @@
 """The Hessians that only a backward pass can give: those of each matrix's rows, and of an embedding."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
@@ -12,9 +12,10 @@ from torch import Tensor
 from ggufkit.format.model import Model
 from ggufkit.forward.backward import Use
 from ggufkit.forward.cpu import halved, widened
+from ggufkit.forward.device import Device
 from ggufkit.quantize.compensation.factors import Factor, Hessian, factorise_columns, factorise_rows
 from ggufkit.quantize.moments import Moments
-from ggufkit.quantize.recipe import Role
+from ggufkit.quantize.recipe import Role, is_quantizable
 from ggufkit.runtime.shelf import Shelf
 
 BAND = 2048  # rows further apart are treated as unrelated, which bounds time and space
@@ -54,16 +55,16 @@ class GradientHessians:
     """
 
     def __init__(
-        self, model: Model, names: Collection[str], pool: Executor, shelf: Shelf, for_allocation: bool
+        self, model: Model, pool: Executor, device: Device, shelf: Shelf, for_allocation: bool
     ) -> None:
         self._model = model
-        self._names = names
+        self._names = {name for name, tensor in model.tensors.items() if is_quantizable(tensor)}
         self._pool = pool
         self._shelf = shelf
         self._for_allocation = for_allocation
-        self._rows = defaultdict[tuple[str, int], Moments](lambda: Moments(pool))
-        self._inputs = defaultdict[str, Moments](lambda: Moments(pool))
-        self._embeddings = defaultdict[str, Moments](lambda: Moments(pool))
+        self._rows = defaultdict[tuple[str, int], Moments](lambda: Moments(pool, device))
+        self._inputs = defaultdict[str, Moments](lambda: Moments(pool, device))
+        self._embeddings = defaultdict[str, Moments](lambda: Moments(pool, device))
 
     def add(self, use: Use) -> None:
         if use.name not in self._names:
@@ -86,21 +87,22 @@ class GradientHessians:
             self._shelf[f"rows/{name}/{first_row}"] = halved(torch.from_numpy(moments.total()))
             self._shelf[f"tokens/{name}"] = np.array(moments.tokens)
         self._rows.clear()
-        self._estimate_shares(self._inputs)
+        for name, moments in self._embeddings.items():
+            for key, more in ((f"embedding/{name}", moments.total()), (f"tokens/{name}", moments.tokens)):
+                self._shelf[key] = np.asarray(more + self._shelf.get(key, 0))
+        self._embeddings.clear()
+        self._estimate_shares({name: Hessian.of(moments) for name, moments in self._inputs.items()})
         self._inputs.clear()
 
     def end(self) -> None:
-        for name, moments in self._embeddings.items():
-            self._shelf[f"embedding/{name}"] = moments.total()
-            self._shelf[f"tokens/{name}"] = np.array(moments.tokens)
-        if self._for_allocation:
-            self._estimate_shares(self._embeddings)
-        self._embeddings.clear()
+        for name in self._names if self._for_allocation else ():
+            if hessian := Gradients(self._shelf).embedding(name):
+                self._estimate_shares({name: hessian})
 
-    def _estimate_shares(self, inputs: Mapping[str, Moments]) -> None:
+    def _estimate_shares(self, inputs: Mapping[str, Hessian]) -> None:
         def estimate(name: str, hessian: Hessian) -> None:
             rows = Gradients(self._shelf).row_factor(name, 0)
             share = factorise_columns(*hessian, 1).share_left * (rows.share_left if rows else 1)
             self._shelf[f"left/{name}"] = np.array(share)
 
-        list(self._pool.map(estimate, inputs, [Hessian.of(moments) for moments in inputs.values()]))
+        list(self._pool.map(estimate, inputs, inputs.values()))

@@ -2,22 +2,24 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache, partial
 from statistics import fmean
 
 import numpy as np
+import torch
 
 from ggufkit.format.model import Floats, Tensor
 from ggufkit.forward.cpu import all_threads
 from ggufkit.forward.graph import Graph, Stage
+from ggufkit.forward.machine import Machine
 from ggufkit.forward.settings import Settings
 from ggufkit.forward.weights import load
 from ggufkit.quantize.compensation.factors import Factor, Hessian, factorise_columns, no_feedback
 from ggufkit.quantize.compensation.gradients import BAND, Gradients
 from ggufkit.quantize.compensation.rounding import round_matrix
 from ggufkit.quantize.compensation.streams import Group, Statistics, Streams
-from ggufkit.quantize.encoding import check_range
+from ggufkit.quantize.encoding import Encoded, check_range
 from ggufkit.quantize.grids import GRIDS
 from ggufkit.quantize.pipeline import PlanWriter
 from ggufkit.quantize.recipe import is_quantizable
@@ -27,6 +29,7 @@ from ggufkit.runtime.shelf import Shelf
 
 _HEAD = "output.weight"
 _ENOUGH_TOKENS_A_COLUMN = 4
+_CHECKED_ROWS = 2
 _PULL = 0.5  # how far weights move toward those that would undo the errors of earlier layers
 
 Pull = Callable[[Floats, slice], Floats]  # for some weights and their rows: Σ missing output ⊗ input
@@ -38,36 +41,47 @@ class Compensation:
     sensitivities: Mapping[str, Sensitivity]
     gradients: Gradients
     pool: Executor
-    threads: int
-    expert_tokens: dict[str, np.ndarray] = field(default_factory=dict)
+    machine: Machine
+    shelf: Shelf
+
+    @property
+    def expert_tokens(self) -> Mapping[str, np.ndarray]:
+        return self.shelf.part("tokens")
 
     def run(
-        self,
-        settings: Settings,
-        graph: Graph,
-        chunks: Sequence[Sequence[int]],
-        shelf: Shelf,
-        reporter: Reporter,
+        self, settings: Settings, graph: Graph, chunks: Sequence[Sequence[int]], reporter: Reporter
     ) -> None:
-        streams = Streams(settings.model, chunks, self.pool, self.threads, shelf)
+        streams = Streams(settings.model, chunks, self.pool, self.machine, self.shelf.part("streams"))
+        self._write_again(streams)
         stages = list(graph.body(settings))
         advance = reporter.task("Compensating", len(stages) + 1)
-        for name in sorted(self._waiting()):
-            if hessian := self.gradients.embedding(name):
-                self._round_group(Group((name,)), Statistics({0: hessian}, None), streams)
-        for stage in stages:
-            groups = streams.groups(stage, self._waiting())
-            for group in groups:
-                first_token = fmean(self.sensitivities[name].first_token for name in group.names)
-                self._round_group(
-                    group, streams.measure(stage, group, first_token, group is groups[-1]), streams
-                )
-            streams.move_on(stage)
+        advance(self.shelf.steps_done)
+        for depth in self.shelf.steps_left(len(stages) + 1):
+            for name in sorted(self._waiting()) if depth == 0 else ():
+                if hessian := self.gradients.embedding(name):
+                    self._round_group(Group((name,)), Statistics({0: hessian}, None), streams)
+            if depth < len(stages):
+                self._round_step(stages[depth], streams)
+            elif _HEAD in self._waiting():
+                group, stage = Group((_HEAD,)), Stage(graph.head, "", settings)
+                self._round_group(group, streams.measure(stage, group, 1, False), streams)
             advance(1)
-        if _HEAD in self._waiting():
-            group, stage = Group((_HEAD,)), Stage(graph.head, "", settings)
-            self._round_group(group, streams.measure(stage, group, 1, False), streams)
-        advance(1)
+
+    def _write_again(self, streams: Streams) -> None:
+        """What an interrupted run had rounded."""
+        pieces = [key.rsplit("/", 1) for key in self.shelf.part("rounded")]
+        for name, row in pieces:
+            parts = (self.shelf[f"{kind}/{name}/{row}"] for kind in ("rounded", "intended"))
+            self.writer.put(name, int(row), Encoded(*parts))
+        for name in {name for name, _ in pieces}:
+            streams.weights.substitute(self.writer.close(name))
+
+    def _round_step(self, stage: Stage, streams: Streams) -> None:
+        groups = streams.groups(stage, self._waiting())
+        for group in groups:
+            first_token = fmean(self.sensitivities[name].first_token for name in group.names)
+            self._round_group(group, streams.measure(stage, group, first_token, group is groups[-1]), streams)
+        streams.move_on(stage)
 
     def _waiting(self) -> set[str]:
         waiting = self.writer.waiting
@@ -75,14 +89,15 @@ class Compensation:
 
     def _round_group(self, group: Group, statistics: Statistics, streams: Streams) -> None:
         streams.release()
-        choices, pull = [self.writer.waiting[name] for name in group.names], _pull(group, statistics)
-        counts = self.expert_tokens[group.names[0]] = np.zeros(choices[0].source.matrix_count, np.int64)
+        choices, pull = [self.writer.waiting[name] for name in group.names], self._pull(group, statistics)
+        counts = np.zeros(choices[0].source.matrix_count, np.int64)
         for expert in range(len(counts)):
             hessian = statistics.hessians.pop(expert, None)
             counts[expert] = hessian.tokens if hessian else 0
             factor = cache(partial(self._factor, hessian, choices[0].source))
             for choice in choices:
                 self._round(choice.source, expert, factor(GRIDS[choice.type].group_length), pull)
+        self.shelf[f"tokens/{group.names[0]}"] = counts
         for name in group.names:
             streams.weights.substitute(self.writer.close(name))
 
@@ -94,24 +109,34 @@ class Compensation:
             check_range(source.name, float(np.abs(weights).max()), kind)
             if pull:
                 shift = np.concatenate(
-                    list(self.pool.map(columns.solve, np.array_split(pull(weights, rows), self.threads)))
+                    list(
+                        self.pool.map(
+                            columns.solve, np.array_split(pull(weights, rows), self.machine.threads)
+                        )
+                    )
                 )
                 weights += _PULL * shift if np.isfinite(shift).all() else 0
             row_factor = self.gradients.row_factor(source.name, start)
-            encoded = round_matrix(weights, kind, columns, row_factor, self.pool, self.threads)
-            self.writer.put(source.name, expert * count + start, encoded)
+            encoded = round_matrix(weights, kind, columns, row_factor, self.pool, self.machine.threads)
+            self.writer.put(source.name, row := expert * count + start, encoded)
+            self.shelf[f"rounded/{source.name}/{row}"] = encoded.data
+            self.shelf[f"intended/{source.name}/{row}"] = encoded.intended[:_CHECKED_ROWS]
 
     def _factor(self, hessian: Hessian | None, tensor: Tensor, group_length: int) -> Factor:
         if hessian is None:  # an expert that no token reached
             return no_feedback(np.ones(tensor.row_length, np.float32))
-        with all_threads(self.threads):
+        with all_threads(self.machine.threads):
             return factorise_columns(*hessian, group_length)
 
-
-def _pull(group: Group, statistics: Statistics) -> Pull | None:
-    if (drift := statistics.drift) is None:
-        return None
-    return (lambda weights, rows: drift[rows]) if group.ends_step else (lambda weights, rows: weights @ drift)
+    def _pull(self, group: Group, statistics: Statistics) -> Pull | None:
+        if (drift := statistics.drift) is None:
+            return None
+        if group.ends_step:
+            return lambda weights, rows: drift[rows]
+        transposed = torch.from_numpy(drift).T
+        return lambda weights, rows: self.machine.device.multiply(
+            torch.from_numpy(weights), transposed
+        ).numpy()
 
 
 def report_thin_text(settings: Settings, tokens: int, reporter: Reporter) -> None:

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from ggufkit.format.model import Floats, Model
 from ggufkit.forward.chunk import Chunk
-from ggufkit.forward.cpu import halved, multiply, widened
+from ggufkit.forward.cpu import halved, widened
 from ggufkit.forward.graph import Stage
+from ggufkit.forward.machine import Machine
 from ggufkit.forward.products import Products
 from ggufkit.forward.rough import Rough
 from ggufkit.forward.store import ChunkStore
@@ -49,16 +50,17 @@ class _Seen(Exception):
 
 class Streams:
     def __init__(
-        self, model: Model, chunks: Sequence[Sequence[int]], pool: Executor, threads: int, shelf: Shelf
+        self, model: Model, chunks: Sequence[Sequence[int]], pool: Executor, machine: Machine, shelf: Shelf
     ) -> None:
         self._model = model
         self._pool = pool
-        self._threads = threads
+        self._ahead = machine.ahead
+        self._device = machine.device
         self._shelf = shelf
-        self._exact = ChunkStore(shelf, "exact", map(Chunk.of, chunks))
-        self._quantized = ChunkStore(shelf, "quantized", map(Chunk.of, chunks))
-        self._exact_weights = Weights(model, compact=True)
-        self.weights = Weights(model, compact=True)  # the quantized stream's
+        self._exact = ChunkStore(shelf.part("exact"), chunks)
+        self._quantized = ChunkStore(shelf.part("quantized"), chunks)
+        self._exact_weights = Weights(model, machine.device, compact=True)
+        self.weights = Weights(model, machine.device, compact=True)  # the quantized stream's
         self._exact_has_moved = False
         self._last_product: str | None = None  # a matrix that ends the step, with its inputs on the shelf
 
@@ -88,30 +90,33 @@ class Streams:
 
     def measure(self, stage: Stage, group: Group, first_token: float, is_last: bool) -> Statistics:
         """The last group of a step also moves the unquantized stream on, which saves running it again."""
-        leader, hessians = group.names[0], defaultdict[int, Moments](lambda: Moments(self._pool))
+        leader, hessians = (
+            group.names[0],
+            defaultdict[int, Moments](lambda: Moments(self._pool, self._device)),
+        )
         if not self._is_dense(leader):  # the two streams send different tokens to each expert
             for inputs in self._each(partial(self._expert_inputs, stage, leader)):
                 for expert, y in inputs:
                     hessians[expert].add(y)
             return Statistics({expert: Hessian.of(sums) for expert, sums in hessians.items()}, None)
 
-        matrix = Rough.of(self._exact_weights.matrix(leader)) if group.ends_step else None
+        matrix = Rough.of(self._exact_weights.matrix(leader), self._device) if group.ends_step else None
 
         def replay(index: int) -> tuple[Tensor, Tensor]:
             exact, quantized = self._exact[index], self._quantized[index]
             y, _ = _input_of(leader, stage, quantized, self.weights, finish=False)
             x, after = _input_of(leader, stage, exact, self._exact_weights, finish=is_last)
             if is_last:
-                self._exact[index] = after
+                self._exact.put(index, after, exact)
             drift, y = x - y, y.clone()
             if matrix:
                 self._shelf[f"input/{index}"] = halved(y)
-                drift = Rough.of(drift).times(matrix) + (exact.state - quantized.state)
+                drift = Rough.of(drift, self._device).times(matrix) + (exact.state - quantized.state)
             y[0] *= first_token**0.5
             drift[0] *= first_token**0.5
             return drift, y
 
-        drifts = Moments(self._pool)
+        drifts = Moments(self._pool, self._device)
         for drift, y in self._each(replay):
             hessians[0].add(y)
             drifts.add(drift, y)
@@ -122,12 +127,15 @@ class Streams:
         def step(index: int) -> None:
             chunk = self._quantized[index]
             if self._last_product:
-                product = _product(self._last_product, widened(self._shelf[f"input/{index}"]), self.weights)
-                self._quantized[index] = replace(chunk, state=chunk.state + product)
+                product = _product(
+                    self._last_product, widened(self._shelf.pop(f"input/{index}")), self.weights
+                )
+                self._quantized.put(index, replace(chunk, state=chunk.state + product), chunk)
             else:
-                self._quantized[index] = chunk.after(stage, Products(self.weights))
+                self._quantized.put(index, chunk.after(stage, Products(self.weights)), chunk)
             if not self._exact_has_moved:
-                self._exact[index] = self._exact[index].after(stage, Products(self._exact_weights))
+                chunk = self._exact[index]
+                self._exact.put(index, chunk.after(stage, Products(self._exact_weights)), chunk)
 
         list(self._each(step))
         self._exact_has_moved, self._last_product = False, None
@@ -141,7 +149,7 @@ class Streams:
         return self._model.tensors[name].matrix_count == 1
 
     def _each(self, work: Callable[[int], Result]) -> Iterator[Result]:
-        return in_order(self._pool, work, range(len(self._exact)), self._threads)
+        return in_order(self._pool, work, range(len(self._exact)), self._ahead)
 
     def _expert_inputs(self, stage: Stage, leader: str, index: int) -> list[tuple[int, Tensor]]:
         inputs = []
@@ -155,7 +163,7 @@ class Streams:
 
 
 def _product(name: str, x: Tensor, weights: Weights) -> Tensor:
-    product, bias = multiply(x, weights.matrix(name)), name.removesuffix("weight") + "bias"
+    product, bias = Products(weights).linear(name, None, x), name.removesuffix("weight") + "bias"
     return product + weights.get(bias) if bias in weights else product
 
 

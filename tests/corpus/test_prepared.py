@@ -17,17 +17,17 @@ def model(tiny_gguf):
 
 
 def test_the_shipped_text_is_used_whole_only_on_request(model):
-    run = CalibrationRun(Calibration(), 1, Reporter())
+    run = CalibrationRun(Calibration(), Reporter())
     default, whole = run.prepare(model), run.prepare(model, whole_shipped_text=True)
     assert default.description == "32 chunks of 512 tokens from the shipped text"
     assert default.datasets == (NAME,)
     assert len(whole.chunks) >= 128 and whole.chunks[:32] == default.chunks
-    limited = CalibrationRun(Calibration(chunks=5), 1, Reporter()).prepare(model, whole_shipped_text=True)
+    limited = CalibrationRun(Calibration(chunks=5), Reporter()).prepare(model, whole_shipped_text=True)
     assert limited.chunks == default.chunks[:5]
 
 
 def test_evaluation_takes_all_of_its_own_text(model):
-    prepared = CalibrationRun(Calibration(), 1, Reporter(), for_evaluation=True).prepare(model)
+    prepared = CalibrationRun(Calibration(), Reporter(), for_evaluation=True).prepare(model)
     ids = load_tokenizer(model.metadata).encode(evaluation_text())
     assert prepared.chunks == [ids[at : at + 512] for at in range(0, len(ids) - 511, 512)]
     assert prepared.datasets == (EVALUATION_NAME,)
@@ -38,7 +38,7 @@ def test_a_short_conversation_is_rendered_and_warned_of_in_evaluations_words(mod
         json.dumps({"messages": [{"role": "user", "content": "Hi"}]})
     )
     events = []
-    run = CalibrationRun(Calibration(files=[path]), 1, Reporter(events.append), for_evaluation=True)
+    run = CalibrationRun(Calibration(files=[path]), Reporter(events.append), for_evaluation=True)
     [chunk] = run.prepare(model).chunks
     assert "".join(map(load_tokenizer(model.metadata).text, chunk)) == "<|im_start|>user\nHi<|im_end|>\n"
     assert ["dependable measurement" in event.text for event in events] == [True]

@@ -1,4 +1,4 @@
-"""Calibration, as both `compute_imatrix` and `quantize_model` run it."""
+"""A model and the text that it is to run on, for calibration and evaluation alike."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING
 from ggufkit.api.opening import StrPath
 from ggufkit.format.model import Model
 from ggufkit.imatrix.files import DEFAULT_CHUNK_SIZE
-from ggufkit.imatrix.matching import fingerprint
-from ggufkit.imatrix.matrix import Imatrix
 from ggufkit.runtime.errors import GgufkitError, problems_error
 from ggufkit.runtime.progress import Reporter
-from ggufkit.runtime.units import human_duration, plural
+from ggufkit.runtime.units import plural
 
 if TYPE_CHECKING:
     from ggufkit.forward.graph import Graph
     from ggufkit.forward.settings import Settings
 
+_TOKENS_AN_EXPERT = 4096  # on average, because the rarest get a small share of that
+
 
 @dataclass(frozen=True, kw_only=True)
 class Calibration:
-    """Which text to calibrate on. Without `files`, it is the first 16,384 tokens of the shipped text.
+    """Which text to calibrate on. Without `files`, it is the start of the shipped text.
 
     A file is plain text, or conversations in JSON Lines. `chunks` limits the chunks used, and -1 means
     all. `parse_special` reads the text of special tokens as those tokens. `encoding` names the files'
@@ -66,13 +66,10 @@ class CalibrationRun:
     `for_evaluation` makes the default all of the shipped evaluation text, which calibration never sees.
     """
 
-    def __init__(
-        self, options: Calibration, threads: int, reporter: Reporter, *, for_evaluation: bool = False
-    ) -> None:
+    def __init__(self, options: Calibration, reporter: Reporter, *, for_evaluation: bool = False) -> None:
         from ggufkit.corpus.texts import read_texts
 
         self._options = options
-        self._threads = threads
         self._reporter = reporter
         self._for_evaluation = for_evaluation
         paths = [Path(file).expanduser() for file in options.files]
@@ -87,33 +84,19 @@ class CalibrationRun:
             raise problems_error(f"The model is not a whole {family.architecture} model", problems)
         size = self._chunk_size(model)
         settings = family.settings(model)
-        chunks = self._cut(model, size, whole_shipped_text or self._for_evaluation)
+        chunks = self._cut(settings, size, whole_shipped_text or self._for_evaluation)
         datasets = tuple(text.name for text in self._texts)
         shipped = "the shipped evaluation text" if self._for_evaluation else "the shipped text"
         description = (
             f"{plural(len(chunks), 'chunk')} of {max(map(len, chunks)):,} tokens from "
             f"{', '.join(datasets) if self._options.files else shipped}"
         )
+        if settings.experts and not self._for_evaluation:
+            each = sum(map(len, chunks)) * settings.experts_used // settings.experts
+            self._reporter.note(
+                f"Each of a layer's {settings.experts:,} experts will get {plural(each, 'token')} on average."
+            )
         return Prepared(settings, family.graph, chunks, size, datasets, description)
-
-    def run(self, model: Model, *, process_output: bool = False, dry_run: bool = False) -> Imatrix:
-        """A dry run says what the real one would take, and gives a matrix without entries."""
-        prepared = self.prepare(model)
-
-        from ggufkit.imatrix.collect import collect, estimate_seconds  # imports torch
-
-        settings, chunks = prepared.settings, prepared.chunks
-        self._reporter.note(
-            f"Calibration on {prepared.description} is estimated to take "
-            f"{human_duration(estimate_seconds(settings, chunks, self._threads))} "
-            f"on {plural(self._threads, 'thread')}."
-        )
-        entries = (
-            {}
-            if dry_run
-            else collect(settings, prepared.graph, chunks, self._threads, process_output, self._reporter)
-        )
-        return Imatrix(entries, prepared.datasets, len(chunks), prepared.chunk_size, fingerprint(model))
 
     def _chunk_size(self, model: Model) -> int:
         from ggufkit.corpus.chunks import longest_chunk
@@ -127,14 +110,16 @@ class CalibrationRun:
         self._reporter.warn(f"Chunks of {size:,} tokens exceed the model's context of {longest:,}.")
         return size
 
-    def _cut(self, model: Model, size: int, whole_shipped_text: bool) -> list[list[int]]:
+    def _cut(self, settings: "Settings", size: int, whole_shipped_text: bool) -> list[list[int]]:
         from ggufkit.corpus.chunks import SHIPPED_TOKENS, cut_chunks, frame_of
         from ggufkit.corpus.template import template_of
         from ggufkit.vocab.tokenizer import load_tokenizer
 
+        model = settings.model
         options, limit, tokenizer = self._options, self._options.chunks, load_tokenizer(model.metadata)
         if limit is None and not options.files and not whole_shipped_text:
-            limit = max(1, SHIPPED_TOKENS // size)
+            sharing = settings.experts // settings.experts_used if settings.experts else 1
+            limit = max(1, max(SHIPPED_TOKENS, sharing * _TOKENS_AN_EXPERT) // size)
         return cut_chunks(
             self._texts,
             tokenizer,

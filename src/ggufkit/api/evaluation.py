@@ -5,20 +5,25 @@ import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ggufkit.api.calibration import Calibration, CalibrationRun, Prepared
 from ggufkit.api.opening import StrPath, locate_file, open_model
+from ggufkit.api.resources import Estimate, Resources
 from ggufkit.evaluate.comparable import require_positions, require_scorable, shared_vocabulary
 from ggufkit.evaluate.plot import Point, check_plot, write_plot
 from ggufkit.families import family_of_model
 from ggufkit.format.model import FLOAT_TYPES, Model, bits_per_weight
+from ggufkit.forward.settings import Settings
 from ggufkit.imatrix.files import DEFAULT_CHUNK_SIZE
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.output import Output
 from ggufkit.runtime.progress import EventCallback, Reporter
-from ggufkit.runtime.threads import thread_count
-from ggufkit.runtime.units import human_duration, plural
+from ggufkit.runtime.units import plural
 from ggufkit.vocab.options import VocabOptions
+
+if TYPE_CHECKING:
+    from ggufkit.forward.machine import Machine
 
 _WORD_END = re.compile(r"[-/\\]|(?<!\d)\.|\.(?!\d)")  # but not a decimal point
 _DECODED_A_SECOND = 1e8  # weights of a block type
@@ -67,6 +72,9 @@ def evaluate_files(
     revision: str | None = None,
     base: StrPath | None = None,
     threads: int | None = None,
+    max_memory: int | str | None = None,
+    device: str = "auto",
+    work_dir: StrPath | None = None,
     force: bool = False,
     on_event: EventCallback | None = None,
 ) -> Evaluation:
@@ -79,12 +87,13 @@ def evaluate_files(
     if not files:
         raise GgufkitError("There is no file to evaluate.", usage=True)
     options = Calibration(files=texts, chunks=chunks, chunk_size=chunk_size, encoding=encoding)
-    reporter, threads = Reporter(on_event), thread_count(threads)
+    reporter = Reporter(on_event)
+    resources = Resources(reporter, threads, max_memory, device, work_dir)
     inputs = [Path(given).expanduser() for given in (*files, reference, *texts)]
     output = None if plot is None else Output(Path(plot).expanduser(), inputs, force)
     if output:
         check_plot(output)
-    run = CalibrationRun(options, threads, reporter, for_evaluation=True)
+    run = CalibrationRun(options, reporter, for_evaluation=True)
 
     # The files come first, because the reference may be a long download.
     named = [(str(file), open_model(locate_file(file, reporter), reporter)) for file in files]
@@ -100,7 +109,8 @@ def evaluate_files(
     for name, model in named:
         require_positions(model, name, max(map(len, prepared.chunks)))
 
-    from ggufkit.evaluate.divergence import Reference, scored_count  # imports torch
+    from ggufkit.api.resuming import working_shelf  # imports torch
+    from ggufkit.evaluate.divergence import Reference, scored_count
 
     tokens = sum(scored_count(original, chunk) for chunk in prepared.chunks)
     if tokens < 2:
@@ -108,18 +118,15 @@ def evaluate_files(
             "There are too few tokens to score: only the second half of each chunk counts.",
             "Use more text, or a larger -c.",
         )
-    reporter.note(
-        f"Evaluating {plural(len(models), 'file')} on {prepared.description} is estimated to take "
-        f"{human_duration(_estimate_seconds(prepared, models, tokens, threads))} "
-        f"on {plural(threads, 'thread')}."
-    )
-    judge, scores = Reference(original, prepared.chunks, shared, threads, reporter), []
-    for name, model in named:
-        if not (score := judge.score(model, model.files[0].name)):
-            reporter.warn(f"The logits of {name} are NaN or infinite. `gguf verify` looks for the cause.")
-        size = sum(path.stat().st_size for path in model.files)
-        bits = bits_per_weight(model.tensors.values())
-        scores.append(FileScore(model.files[0], size, bits, bool(score), **(asdict(score) if score else {})))
+    machine, scores = _announce(prepared, models, tokens, resources), []
+    with working_shelf(resources, resources.estimate.disk, None, original) as shelf:
+        judge = Reference(original, prepared.chunks, shared, machine, shelf, reporter)
+        for name, model in named:
+            if not (score := judge.score(model, model.files[0].name)):
+                reporter.warn(f"The logits of {name} are NaN or infinite. `gguf verify` looks for the cause.")
+            size = sum(path.stat().st_size for path in model.files)
+            bits, measures = bits_per_weight(model.tensors.values()), asdict(score) if score else {}
+            scores.append(FileScore(model.files[0], size, bits, bool(score), **measures))
     result = Evaluation(
         reference=str(reference),
         reference_perplexity=judge.perplexity,
@@ -135,13 +142,28 @@ def evaluate_files(
     return result
 
 
-def _estimate_seconds(prepared: Prepared, files: Sequence[Model], tokens: int, threads: int) -> float:
-    from ggufkit.forward.cpu import product_rate
+def _announce(prepared: Prepared, files: Sequence[Model], tokens: int, resources: Resources) -> "Machine":
+    from ggufkit.evaluate.divergence import comparison_footprint
+    from ggufkit.forward.footprint import forward_footprint
+
+    all_settings = [prepared.settings, *(family_of_model(model).settings(model) for model in files)]
+    passes = [forward_footprint(settings, prepared.chunks, resources.device) for settings in all_settings]
+    fit = resources.fit(
+        [*passes, comparison_footprint(prepared.settings, prepared.chunks)], resources.threads
+    )
+    machine, disk = resources.machine(fit), 2 * max(footprint.disk for footprint in passes)
+    estimate = Estimate(_estimate_seconds(all_settings, prepared.chunks, tokens, machine), fit.peak, disk)
+    resources.announce(f"Evaluating {plural(len(files), 'file')} on {prepared.description}", estimate)
+    return machine
+
+
+def _estimate_seconds(
+    all_settings: Sequence[Settings], chunks: Sequence[Sequence[int]], tokens: int, machine: "Machine"
+) -> float:
     from ggufkit.imatrix.collect import estimate_seconds
 
-    reference, rate = prepared.settings, product_rate(threads)
-    all_settings = [reference, *(family_of_model(model).settings(model) for model in files)]
-    layers = sum(estimate_seconds(settings, prepared.chunks, threads) for settings in all_settings)
+    reference, rate = all_settings[0], machine.product_rate()
+    layers = sum(estimate_seconds(settings, chunks, machine) for settings in all_settings)
     heads = sum(
         2 * tokens * reference.vocabulary * (reference.width + settings.width + _OPERATIONS_FOR_A_LOGIT)
         for settings in all_settings[1:]

@@ -1,11 +1,13 @@
 """Computing and merging importance matrices."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from ggufkit.api.calibration import Calibration, CalibrationRun
 from ggufkit.api.naming import Destination
 from ggufkit.api.opening import StrPath, open_model
+from ggufkit.api.resources import Resources
 from ggufkit.api.results import ImatrixFile
 from ggufkit.imatrix.coverage import report_coverage
 from ggufkit.imatrix.files import read_imatrix, write_imatrix
@@ -13,7 +15,6 @@ from ggufkit.imatrix.matching import check_belongs, check_same_model
 from ggufkit.imatrix.matrix import merge
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import EventCallback, Reporter
-from ggufkit.runtime.threads import thread_count
 from ggufkit.vocab.options import VocabOptions
 
 
@@ -30,6 +31,9 @@ def compute_imatrix(
     revision: str | None = None,
     base: StrPath | None = None,
     threads: int | None = None,
+    max_memory: int | str | None = None,
+    device: str = "auto",
+    work_dir: StrPath | None = None,
     dry_run: bool = False,
     force: bool = False,
     on_event: EventCallback | None = None,
@@ -46,7 +50,8 @@ def compute_imatrix(
         raise GgufkitError(
             "There is no model to calibrate.", "For example: gguf imatrix model.gguf -f text.txt", usage=True
         )
-    reporter, threads = Reporter(on_event), thread_count(threads)
+    reporter = Reporter(on_event)
+    resources = Resources(reporter, threads, max_memory, device, work_dir)
     destination = Destination(
         output, [*([model] if model else []), *options.files, *in_files], force, dry_run
     )
@@ -54,7 +59,7 @@ def compute_imatrix(
         (path, read_imatrix(path, options.chunk_size))
         for path in (Path(file).expanduser() for file in in_files)
     ]
-    run = CalibrationRun(options, threads, reporter) if calibrates else None
+    run = CalibrationRun(options, reporter) if calibrates else None
     source = (
         None
         if model is None
@@ -75,12 +80,18 @@ def compute_imatrix(
             reporter.note("--process-output adds nothing: this model's output head is its embedding.")
 
     parts = [part for _, part in earlier]
-    if run and source:
-        parts.append(run.run(source, process_output=process_output, dry_run=dry_run))
-    matrix = merge(parts)
-    if not dry_run:
-        report_coverage(matrix.token_counts, reporter)
-        write_imatrix(matrix, target, legacy=output_format == "dat")
+    with ExitStack() as work:
+        if run and source:
+            text = run.prepare(source)
+
+            from ggufkit.api.collecting import collected  # imports torch
+
+            pending = collected(text, resources, target.path, dry_run=dry_run, process_output=process_output)
+            parts.append(work.enter_context(pending))
+        matrix = merge(parts)
+        if not dry_run:
+            report_coverage(matrix.token_counts, reporter)
+            write_imatrix(matrix, target, legacy=output_format == "dat")
     entries = None if dry_run else len(matrix.entries)
     return ImatrixFile(
         target.path,
@@ -90,4 +101,5 @@ def compute_imatrix(
         matrix.chunk_count,
         matrix.chunk_size,
         matrix.datasets,
+        resources.estimate if dry_run and run else None,
     )

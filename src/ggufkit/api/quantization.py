@@ -9,6 +9,7 @@ from ggufkit.api.aim import Aim
 from ggufkit.api.calibration import Calibration, CalibrationRun
 from ggufkit.api.naming import Destination
 from ggufkit.api.opening import StrPath, open_model
+from ggufkit.api.resources import Resources
 from ggufkit.api.results import ModelFile, describe_plan
 from ggufkit.format.metadata import string
 from ggufkit.imatrix.coverage import report_coverage
@@ -59,6 +60,8 @@ def quantize_model(
     revision: str | None = None,
     base: StrPath | None = None,
     threads: int | None = None,
+    max_memory: int | str | None = None,
+    device: str = "auto",
     dry_run: bool = False,
     force: bool = False,
     on_event: EventCallback | None = None,
@@ -69,6 +72,7 @@ def quantize_model(
     the whole file and has each tensor's type chosen by measurement. Both imply `calibrate`.
     """
     reporter, threads = Reporter(on_event), thread_count(threads)
+    resources = Resources(reporter, threads, max_memory, device, work_dir)
     aim = Aim.of(file_type, effort, target_size, target_bpw)
     aim.refuse_conflicts(imatrix=bool(imatrix), selects=bool(include_weights or exclude_weights), pure=pure)
     preset, calibrate = aim.preset, calibrate or aim.measures
@@ -105,7 +109,7 @@ def quantize_model(
     if plan_file:
         plan_file.check()
     matrix = read_imatrix(Path(imatrix).expanduser()) if imatrix else None
-    run = CalibrationRun(options, threads, reporter) if calibrate else None
+    run = CalibrationRun(options, reporter) if calibrate else None
 
     source = open_model(model, reporter, revision=revision, base=base, vocabulary=vocabulary)
     if matrix and imatrix:
@@ -125,12 +129,16 @@ def quantize_model(
 
         from ggufkit.api.measured import MeasuredRun  # imports torch
 
-        work = _folder(work_dir) if work_dir else file.path.parent
         cache = _folder(cache_dir) if cache_dir else None
-        measured = MeasuredRun(text, aim.compensates, target, overrides.keys, work, cache, threads, reporter)
-        plan = measured.run(plan, None if dry_run else file)
+        measured = MeasuredRun(text, aim.compensates, target, overrides.keys, cache, resources)
+        plan = measured.run(plan, file, dry_run)
     else:
-        if matrix := run.run(source, dry_run=dry_run) if run else matrix:
+        if run:
+            from ggufkit.api.collecting import collected
+
+            with collected(run.prepare(source), resources, file.path, dry_run=dry_run) as matrix:
+                pass
+        if matrix:
             matrix = _selected(matrix, include_weights, exclude_weights)
             keys = provenance_keys(matrix, str(imatrix or CALIBRATED), len(matrix.entries))
             plan = plan.with_keys(keys | overrides.keys)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from ggufkit.api.resources import Estimate
 from ggufkit.format.model import Model, bits_per_weight
 from ggufkit.quantize.plan import Plan
 
@@ -43,6 +44,7 @@ class ImatrixFile:
     chunks: int
     chunk_size: int
     datasets: tuple[str, ...]
+    estimate: Estimate | None = None  # after a dry run
 
 
 def describe_plan(plan: Plan, path: Path, written: bool) -> ModelFile:

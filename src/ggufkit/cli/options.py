@@ -67,3 +67,15 @@ AllowMismatch = Annotated[
         "--allow-tokenizer-mismatch", help="Go on although llama.cpp will read other tokens than the source."
     ),
 ]
+
+MaxMemory = Annotated[
+    str | None,
+    Option("--max-memory", metavar="SIZE", help="Stay within 2G, 24GiB and so on. [default: what is free]"),
+]
+Device = Annotated[
+    str, Option("--device", metavar="NAME", help="Where to multiply: auto, cpu, cuda, cuda:N or mps.")
+]
+WorkDir = Annotated[
+    str | None,
+    Option("--work-dir", metavar="DIR", help="Where working data waits. [default: beside the output]"),
+]

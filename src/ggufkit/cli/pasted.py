@@ -27,7 +27,7 @@ class Flag:
     detail: str
 
 
-_ON_CPU = "calibration runs on the CPU"
+_PLACEMENT = "--device and --max-memory decide what runs where"
 _OWN_PASS = "it tunes llama.cpp's runtime, which is not used here"
 _NO_LOG = "there is no log to configure"
 _ONE_FILE = "the output is always one file; split it afterwards with llama-gguf-split"
@@ -55,13 +55,14 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
     "imatrix": (
         Flag("--output-file", "one", "honoured", "--output"),
         Flag("-bf --binary-file", "one", "honoured", "--file"),
+        Flag("-dev", "one", "honoured", "--device"),
         Flag("--chunk", "one", "honoured", "--from-chunk"),
         Flag("-hf -hfr --hf-repo", "one", "honoured", "--model"),
-        Flag("-ngl --gpu-layers --n-gpu-layers -dev --device -sm --split-mode -ts --tensor-split -mg "
+        Flag("-ngl --gpu-layers --n-gpu-layers -sm --split-mode -ts --tensor-split -mg "
              "--main-gpu -ot --override-tensor -ncmoe --n-cpu-moe -fit --fit -fitt --fit-target -fitc "
-             "--fit-ctx", "one", "ignored", _ON_CPU),
+             "--fit-ctx", "one", "ignored", _PLACEMENT),
         Flag("-cmoe --cpu-moe -kvo --kv-offload -nkvo --no-kv-offload --op-offload --no-op-offload "
-             "--no-host", "none", "ignored", _ON_CPU),
+             "--no-host", "none", "ignored", _PLACEMENT),
         Flag("-b --batch-size -ub --ubatch-size -tb --threads-batch -np --parallel -ctk --cache-type-k "
              "-ctv --cache-type-v -dt --defrag-thold --numa --prio --prio-batch --poll --poll-batch -C "
              "--cpu-mask -Cr --cpu-range -Cb --cpu-mask-batch -Crb --cpu-range-batch --cpu-strict "
@@ -97,7 +98,6 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
         Flag("--offline", "none", "refused", "set HF_HUB_OFFLINE=1"),
     ),
     "quantize": (
-        Flag("--device", "one", "ignored", _ON_CPU),
         Flag("--keep-split", "none", "refused", _ONE_FILE),
         Flag("--prune-layers", "one", "refused",
              "layers cannot be removed; prune the checkpoint, or use llama-quantize"),

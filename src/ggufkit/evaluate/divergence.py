@@ -5,23 +5,28 @@ of the two heads is loaded once and taken over all positions, as the runner does
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from ggufkit.evaluate.logits import Comparison, Doubles
 from ggufkit.families import family_of_model
 from ggufkit.format.model import Model
 from ggufkit.format.model import Tensor as StoredTensor
-from ggufkit.forward.cpu import chunk_workers
+from ggufkit.forward.footprint import FLOAT
 from ggufkit.forward.graph import encoder_length
+from ggufkit.forward.machine import Machine
 from ggufkit.forward.runner import Runner
+from ggufkit.forward.settings import Settings
+from ggufkit.runtime.budget import Footprint
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import Reporter
+from ggufkit.runtime.shelf import Shelf
 from ggufkit.runtime.threads import in_order
 
 _SLICE_TOKENS = 4096
@@ -53,25 +58,28 @@ class Reference:
     """A model whose layers have run. Only the first `vocabulary` tokens are compared."""
 
     def __init__(
-        self, model: Model, chunks: Chunks, vocabulary: int, threads: int, reporter: Reporter
+        self,
+        model: Model,
+        chunks: Chunks,
+        vocabulary: int,
+        machine: Machine,
+        shelf: Shelf,
+        reporter: Reporter,
     ) -> None:
         self._model = model
         self._chunks = [chunk for chunk in chunks if scored_count(model, chunk)]
         self._vocabulary = vocabulary
-        self._threads = threads
+        self._machine = machine
+        self._shelf = shelf
         self._reporter = reporter
         self.perplexity = math.nan  # known after the first `score`
 
-        runner = _runner(model, threads)
-        advance = reporter.task("Running the reference", runner.layer_steps * len(self._chunks))
-        self._states = self._scored_states(runner, advance)
-        self._require_finite(all(bool(state.isfinite().all()) for state in self._states))
+        self._states = self._scored_states(model, "the reference", shelf.part("reference"))
+        self._require_finite(all(np.isfinite(state).all() for state in self._states.values()))
 
     def score(self, model: Model, name: str) -> Score | None:
         """None if any of the model's logits is NaN or infinite."""
-        runner = _runner(model, self._threads)
-        advance = self._reporter.task(f"Running {name}", runner.layer_steps * len(self._chunks))
-        comparisons = self._compare(model, self._scored_states(runner, advance), name)
+        comparisons = self._compare(model, self._scored_states(model, name, self._shelf.part("file")), name)
         self._require_finite(all(part.reference.finite for part in comparisons))
         self.perplexity = _perplexity(np.concatenate([part.reference.surprise for part in comparisons]))
         if not all(part.file.finite for part in comparisons):
@@ -88,37 +96,41 @@ class Reference:
             top_agreement=float(agrees.mean()),
         )
 
-    def _scored_states(self, runner: Runner, advance: Callable[[int], None]) -> list[Tensor]:
+    def _scored_states(self, model: Model, name: str, pieces: Shelf) -> Shelf:
         """The head's input at the scored positions, in a piece for each job."""
-        states, pieces = runner.final_states(self._chunks, advance=advance), list[Tensor]()
-        for chunk in self._chunks:
-            scored = states.pop(0)[-1 - scored_count(self._model, chunk) : -1]
-            pieces += [  # copies, so that the other half is freed
-                scored[start : start + _JOB_POSITIONS].clone()
-                for start in range(0, len(scored), _JOB_POSITIONS)
-            ]
+        runner, running, jobs = _runner(model, self._machine), self._shelf.part("running"), count()
+        advance = self._reporter.task(f"Running {name}", runner.layer_steps * len(self._chunks))
+        final = runner.final_states(self._chunks, running, advance=advance)
+        for chunk, state in zip(self._chunks, final.states(), strict=True):
+            scored = state[-1 - scored_count(self._model, chunk) : -1].numpy()
+            for start in range(0, len(scored), _JOB_POSITIONS):
+                pieces[str(next(jobs))] = scored[start : start + _JOB_POSITIONS]
+        running.clear()
         return pieces
 
     def _next_tokens(self) -> list[NDArray[np.int64]]:
         scored = (np.array(chunk[-scored_count(self._model, chunk) :], np.int64) for chunk in self._chunks)
         return [ids[at : at + _JOB_POSITIONS] for ids in scored for at in range(0, len(ids), _JOB_POSITIONS)]
 
-    def _compare(self, model: Model, states: Sequence[Tensor], name: str) -> list[Comparison]:
+    def _compare(self, model: Model, states: Shelf, name: str) -> list[Comparison]:
         comparisons = [Comparison(ids) for ids in self._next_tokens()]
         firsts = range(0, self._vocabulary, _SLICE_TOKENS)
         advance = self._reporter.task(f"Scoring {name}", len(firsts) * len(comparisons))
 
         def add(expected: Runner, got: Runner, first: int, job: int) -> None:
             with np.errstate(all="ignore"):
-                logits = expected.head(self._states[job]).numpy(), got.head(states[job]).numpy()
-            comparisons[job].add(*logits, first)
+                wanted = expected.head(torch.from_numpy(self._states[str(job)]))
+                found = got.head(torch.from_numpy(states[str(job)]))
+            comparisons[job].add(wanted.numpy(), found.numpy(), first)
 
-        with chunk_workers(self._threads, len(comparisons)) as pool:
+        with self._machine.workers(len(comparisons)) as pool:
             for first in firsts:
                 stop = min(first + _SLICE_TOKENS, self._vocabulary)
-                expected, got = (_runner(_head_slice(m, first, stop), 1) for m in (self._model, model))
+                expected, got = (
+                    _runner(_head_slice(m, first, stop), self._machine) for m in (self._model, model)
+                )
                 work = partial(add, expected, got, first)
-                for _ in in_order(pool, work, range(len(comparisons)), ahead=2 * self._threads):
+                for _ in in_order(pool, work, range(len(comparisons)), ahead=2 * self._machine.ahead):
                     advance(1)
         return comparisons
 
@@ -131,9 +143,17 @@ class Reference:
             )
 
 
-def _runner(model: Model, threads: int) -> Runner:
+def comparison_footprint(settings: Settings, chunks: Chunks) -> Footprint:
+    """Two slices of a head, each job's logits in several forms, and a few sums for each token."""
+    return Footprint(
+        fixed=3 * FLOAT * _SLICE_TOKENS * settings.width + 64 * sum(map(len, chunks)),
+        each_job=8 * FLOAT * _SLICE_TOKENS * _JOB_POSITIONS,
+    )
+
+
+def _runner(model: Model, machine: Machine) -> Runner:
     family = family_of_model(model)
-    return Runner(family.settings(model), family.graph, threads)
+    return Runner(family.settings(model), family.graph, machine)
 
 
 def _head_slice(model: Model, first: int, stop: int) -> Model:

@@ -19,11 +19,13 @@ from ggufkit.families import known_family
 from ggufkit.families.parts.family import Family
 from ggufkit.families.parts.pooling import MODULES, pool, read_pooling
 from ggufkit.format.model import Model
+from ggufkit.forward.machine import Machine
 from ggufkit.forward.runner import Runner
 from ggufkit.forward.settings import Settings
 from ggufkit.runtime.checks import Check, Status
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import Reporter
+from ggufkit.runtime.shelf import Shelf
 from ggufkit.vocab.tokenizer import load_tokenizer
 
 _TOKENS = 384
@@ -71,8 +73,12 @@ def _compare(
     if max(map(max, chunks)) >= source.vocabulary:
         return "failed", f"the file has {settings.vocabulary:,} tokens, and the source {source.vocabulary:,}"
 
-    runner = Runner(settings, family.graph, threads)
-    outputs = [x.numpy() for x in runner.final_states(chunks)] if embeds else runner.outputs(chunks)
+    runner = Runner(settings, family.graph, Machine(threads))
+    outputs = (
+        [x.numpy() for x in runner.final_states(chunks, Shelf()).states()]
+        if embeds
+        else runner.outputs(chunks)
+    )
     wanted_outputs = source.outputs(chunks)
     got, expected = np.concatenate(outputs), np.concatenate(wanted_outputs)
     if not np.isfinite(got).all():

@@ -6,8 +6,10 @@ square of (gradient · error) at any place is then twice the KL divergence that 
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -15,17 +17,21 @@ import torch
 from torch import Tensor
 
 from ggufkit.forward.chunk import Chunk
-from ggufkit.forward.cpu import halved, multiplies_bytes, multiply, widened
+from ggufkit.forward.cpu import halved, widened
 from ggufkit.forward.graph import Graph, Stage
+from ggufkit.forward.machine import Machine
 from ggufkit.forward.products import Products
 from ggufkit.forward.rough import Rough
-from ggufkit.forward.runner import require_all_read
+from ggufkit.forward.runner import Runner
 from ggufkit.forward.settings import Settings
+from ggufkit.forward.store import ChunkStore
 from ggufkit.forward.weights import Weights
 from ggufkit.runtime.shelf import Shelf
 from ggufkit.runtime.threads import in_order
 
 _LOGITS_AT_ONCE = 1 << 22
+
+_Map = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -44,9 +50,9 @@ class Use:
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, pass_back: Callable[[Tensor], Tensor]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, multiply: _Map, pass_back: _Map) -> Tensor:
         ctx.pass_back = pass_back
-        return multiply(x.detach(), weight)
+        return multiply(x.detach())
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
@@ -54,26 +60,24 @@ class _Product(torch.autograd.Function):
 
 
 class _Differentiated(Products):
-    """With `transposed`, which gives a matrix by name and expert, gradients are passed back roughly."""
+    """`pass_back` multiplies a gradient by the transpose of a matrix, given by name and expert."""
 
-    def __init__(self, weights: Weights, transposed: Callable[[str, int | None], Rough] | None) -> None:
+    def __init__(self, weights: Weights, pass_back: Callable[[str, int | None, Tensor], Tensor]) -> None:
         super().__init__(weights)
-        self._transposed = transposed
+        self._pass_back = pass_back
         self.uses: list[Use] = []
 
     def _seer(self, name: str, expert: int, x: Tensor) -> Callable[[Tensor], None]:
         return lambda gradient: self.uses.append(Use(name, expert, x, gradient))
 
     def linear(self, name: str, expert: int | None, x: Tensor) -> Tensor:
-        weight, see = self.weights.matrix(name, expert), self._seer(name, expert or 0, x.detach())
+        multiply, see = partial(super().linear, name, expert), self._seer(name, expert or 0, x.detach())
 
         def pass_back(gradient: Tensor) -> Tensor:
             see(gradient)
-            if self._transposed:
-                return Rough.of(gradient).times(self._transposed(name, expert))
-            return multiply(gradient, weight.T)
+            return self._pass_back(name, expert, gradient)
 
-        output: Tensor = _Product.apply(x, weight, pass_back)  # type: ignore[no-untyped-call]
+        output: Tensor = _Product.apply(x, multiply, pass_back)  # type: ignore[no-untyped-call]
         return output
 
     def embed(self, name: str, ids: Tensor) -> Tensor:
@@ -103,95 +107,111 @@ def _leaf(x: Tensor) -> Tensor:
 class Backward:
     """Each step's inputs wait on `shelf`, and the step is run again when its turn comes."""
 
-    def __init__(self, settings: Settings, graph: Graph, pool: Executor, ahead: int, shelf: Shelf) -> None:
+    def __init__(
+        self, settings: Settings, graph: Graph, pool: Executor, machine: Machine, shelf: Shelf
+    ) -> None:
         self._settings = settings
-        self._graph = graph
+        self._runner = Runner(settings, graph, machine, compact=True)
+        self._head_stage = Stage(graph.head, "", settings)
         self._pool = pool
-        self._ahead = ahead
+        self._ahead = machine.ahead
         self._shelf = shelf
-        self._weights = Weights(settings.model, compact=True)
+        self._inputs = shelf.part("inputs")
+        self._weights = Weights(settings.model, machine.device, compact=True)
         self.model = settings.model
-        self.predictions = 0  # how many outputs the gradients are summed over
+
+    @property
+    def predictions(self) -> int:
+        """How many outputs the gradients are summed over."""
+        return int(self._shelf["predictions"])
 
     def run(
         self, token_ids: Sequence[Sequence[int]], start_task: Callable[[int], Callable[[int], None]]
     ) -> Iterator[Iterator[list[Use]]]:
-        """For each step from the head down, the uses of matrices in it, a few tokens at a time."""
-        stages, chunks = list(self._graph.body(self._settings)), [Chunk.of(ids) for ids in token_ids]
-        advance = start_task(4 * len(stages) * len(chunks))
-        entries = []  # each step's chunks, without the states that the shelf holds
-        for depth, stage in enumerate(stages):
-            entries.append([self._shelve(f"{depth}/{index}", chunk) for index, chunk in enumerate(chunks)])
-            step = partial(Chunk.after, stage=stage, products=Products(self._weights))
-            for index, chunk in enumerate(in_order(self._pool, step, chunks, self._ahead)):
-                chunks[index] = chunk
-                advance(1)
+        """For each step from the head down, the uses of matrices in it, a few tokens at a time.
+
+        The shelf is saved when the next step is asked for, and an interrupted run goes on from there.
+        """
+        stages, count = self._runner.stages, len(token_ids)
+        advance = start_task(count * (self._runner.layer_steps + 3 * len(stages)))
+        chunks = self._runner.final_states(
+            token_ids, self._shelf.part("forward"), None, advance, self._keep_inputs
+        )
+        # Of the state, and of what steps have left for later ones.
+        gradients = ChunkStore(self._shelf.part("gradients"), token_ids)
+        advance(3 * count * max(self._shelf.steps_done - 1, 0))
+        for turn in self._shelf.steps_left(len(stages) + 1):
+            depth = len(stages) - turn
+            yield self._step(depth, chunks, gradients, advance) if turn else self._head(chunks, gradients)
             self._weights.release()
-        require_all_read(self._weights, self._graph)
 
-        # From here on, the chunks hold gradients: of the state, and of what steps have left for later ones.
-        yield self._head(chunks)
-        for depth, stage in reversed(list(enumerate(stages))):
-            self._weights.release()
-            yield self._step(stage, depth, entries.pop(), chunks, advance)
-        self._weights.release()
+    def _keep_inputs(self, depth: int, chunks: ChunkStore) -> None:
+        for index, state in enumerate(chunks.states() if depth else ()):
+            self._inputs[f"{depth}/{index}"] = halved(state)
 
-    def _shelve(self, key: str, chunk: Chunk) -> Chunk:
-        if not chunk.state.is_floating_point():
-            return chunk
-        self._shelf[key] = halved(chunk.state)
-        return replace(chunk, state=torch.empty(0))
-
-    def _head(self, chunks: list[Chunk]) -> Iterator[list[Use]]:
-        stage = Stage(self._graph.head, "", self._settings)
+    def _head(self, chunks: ChunkStore, gradients: ChunkStore) -> Iterator[list[Use]]:
         is_embedding = self._settings.model.purpose == "embedding"
 
-        def differentiate(job: tuple[int, int, Tensor]) -> tuple[int, list[Use]]:
-            index, part, rows = job
+        @cache
+        def transposed(name: str, expert: int | None) -> Tensor:
+            return self._weights.matrix(name, expert).T
+
+        def pass_back(name: str, expert: int | None, gradient: Tensor) -> Tensor:
             # Most of a logit gradient's values are too small beside its largest to survive 8 bits.
-            products, state = _Differentiated(self._weights, None), _leaf(rows.clone())
-            output = Chunk(state, {}).after(stage, products).state
+            return self._weights.device.multiply(gradient, transposed(name, expert))
+
+        def differentiate(job: tuple[int, int, Tensor]) -> tuple[int, Tensor, int, list[Use]]:
+            index, part, rows = job
+            products, state = _Differentiated(self._weights, pass_back), _leaf(rows.clone())
+            output = Chunk(state, {}).after(self._head_stage, products).state
             push = _push(output.detach(), is_embedding, np.random.default_rng([index, part]))
-            rows.copy_(torch.autograd.grad(output, state, push)[0])
-            return len(output), products.uses
+            return index, torch.autograd.grad(output, state, push)[0], len(output), products.uses
 
         at_once = 1 << 30 if is_embedding else max(64, _LOGITS_AT_ONCE // self._settings.vocabulary)
-        jobs = [
+        jobs = (
             (index, part, rows)
-            for index, chunk in enumerate(chunks)
-            for part, rows in enumerate(torch.split(chunk.state, at_once))
-        ]
-        chunks[:] = [Chunk(chunk.state, {}) for chunk in chunks]
-        for count, uses in in_order(self._pool, differentiate, jobs, self._ahead):
-            self.predictions += count
-            yield uses
+            for index, state in enumerate(chunks.states())
+            for part, rows in enumerate(torch.split(state, at_once))
+        )
+        predictions = 0
+        for index, parts in groupby(in_order(self._pool, differentiate, jobs, self._ahead), itemgetter(0)):
+            pieces = []
+            for _, gradient, count, uses in parts:
+                pieces.append(gradient)
+                predictions += count
+                yield uses
+            gradients.put(index, Chunk(torch.cat(pieces), {}))
+        self._shelf["predictions"] = np.array(predictions)
 
     def _step(
-        self,
-        stage: Stage,
-        depth: int,
-        entries: list[Chunk],
-        gradients: list[Chunk],
-        advance: Callable[[int], None],
+        self, depth: int, chunks: ChunkStore, gradients: ChunkStore, advance: Callable[[int], None]
     ) -> Iterator[list[Use]]:
+        device = self._weights.device
+
         @cache
         def transposed(name: str, expert: int | None) -> Rough:
-            return Rough.of(self._weights.matrix(name, expert).T)
+            return Rough.of(self._weights.matrix(name, expert).T, device)
+
+        def pass_back(name: str, expert: int | None, gradient: Tensor) -> Tensor:
+            return Rough.of(gradient, device).times(transposed(name, expert))
 
         def differentiate(index: int) -> list[Use]:
-            entry, later = entries[index], gradients[index]
-            products = _Differentiated(self._weights, transposed if multiplies_bytes() else None)
-            state = widened(self._shelf[f"{depth}/{index}"]) if depth else entry.state
-            before = Chunk(_leaf(state), {key: _leaf(value) for key, value in entry.carried.items()})
-            after = before.after(stage, products)
+            # No step reads a carried value that a later one replaces, so the final ones serve all.
+            carried, later = chunks.carried(index), gradients[index]
+            products = _Differentiated(self._weights, pass_back)
+            state = widened(self._inputs.pop(f"{depth}/{index}")) if depth else carried["ids"]
+            before = Chunk(_leaf(state), {key: _leaf(value) for key, value in carried.items()})
+            after = before.after(self._runner.stages[depth], products)
             torch.autograd.backward(
                 [after.state, *(after.carried[key] for key in later.carried)],
                 [later.state, *later.carried.values()],
             )
             carried = {key: value.grad for key, value in before.carried.items() if value.grad is not None}
-            gradients[index] = Chunk(state if before.state.grad is None else before.state.grad, carried)
+            gradients.put(
+                index, Chunk(state if before.state.grad is None else before.state.grad, carried), later
+            )
             return products.uses
 
-        for uses in in_order(self._pool, differentiate, range(len(entries)), self._ahead):
+        for uses in in_order(self._pool, differentiate, range(len(chunks)), self._ahead):
             advance(3)
             yield uses

@@ -1,16 +1,13 @@
 """Getting the most from a CPU: which library multiplies, and how threads are shared."""
 
 import platform
-import time
 from collections.abc import Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 import torch
-from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 
@@ -51,26 +48,6 @@ def widened(bits: np.ndarray) -> Tensor:
 
 
 @contextmanager
-def chunk_workers(threads: int, chunks: int) -> Iterator[Executor]:
-    """Workers that each take a whole chunk.
-
-    That keeps every core busy in the small operations between products too, and keeps the two
-    libraries' thread pools from spinning against each other.
-    """
-    workers = max(1, min(threads, chunks))
-    each, before = threads // workers, torch.get_num_threads()
-    try:
-        torch.set_num_threads(each)
-        with (
-            threadpool_limits(each, "blas"),
-            ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(each,)) as pool,
-        ):
-            yield pool
-    finally:
-        torch.set_num_threads(before)
-
-
-@contextmanager
 def all_threads(threads: int) -> Iterator[None]:
     """For one large piece of torch's work, while the workers wait."""
     before = torch.get_num_threads()
@@ -79,17 +56,3 @@ def all_threads(threads: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
-
-
-def product_rate(threads: int, kind: torch.dtype = torch.float32) -> float:
-    """Operations a second, from a product that takes some tens of milliseconds."""
-    x, weight = torch.ones(512, 1024), torch.ones(1024, 1024, dtype=kind)
-
-    def seconds(_: int) -> float:
-        start = time.perf_counter()
-        multiply(x, weight)
-        return time.perf_counter() - start
-
-    with chunk_workers(threads, threads) as pool:
-        times = sorted(pool.map(seconds, range(3 * threads)))
-    return threads * 2 * len(x) * weight.numel() / times[len(times) // 2]

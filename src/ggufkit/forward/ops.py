@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Literal
 
 import torch
@@ -132,9 +132,10 @@ class Ops:
         scale, window = self.settings.attention_scale, self.settings.window
         q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
         if adjust is None and sinks is None and not 0 < window < k.shape[2]:
-            mixed = functional.scaled_dot_product_attention(
-                q, k, v, is_causal=causal, scale=scale, enable_gqa=True
-            )[0]
+            fused = partial(
+                functional.scaled_dot_product_attention, is_causal=causal, scale=scale, enable_gqa=True
+            )
+            mixed = self.weights.device.compute(fused, q, k, v)[0]
         else:
             k, v = (x[0].repeat_interleave(q.shape[1] // x.shape[1], dim=0) for x in (k, v))
             scores = (q[0] * scale) @ k.mT
@@ -151,10 +152,12 @@ class Ops:
         self, x: Tensor, chosen: Tensor, shares: Tensor, expert: Callable[["Ops", Tensor], Tensor]
     ) -> Tensor:
         """Sum each token's `chosen` experts, weighted by `shares`. `expert` sees its part of each tensor."""
-        mixed = torch.zeros_like(x)
-        for index in chosen.unique().tolist():  # type: ignore[no-untyped-call]
+
+        def add(mixed: Tensor, index: int) -> None:
             tokens, places = torch.nonzero(chosen == index, as_tuple=True)
             mixed.index_add_(
                 0, tokens, expert(replace(self, expert=index), x[tokens]) * shares[tokens, places, None]
             )
-        return mixed
+
+        reached = chosen.unique().tolist()  # type: ignore[no-untyped-call]
+        return self.products.sum_experts(torch.zeros_like(x), reached, self.settings.experts, add)

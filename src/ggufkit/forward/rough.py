@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ggufkit.forward.cpu import multiplies_bytes, multiply
+from ggufkit.forward.device import Device
 
 
 @dataclass(frozen=True)
@@ -17,18 +17,19 @@ class Rough:
 
     values: Tensor
     scales: Tensor | None
+    device: Device
 
     @classmethod
-    def of(cls, matrix: Tensor) -> Self:
-        if not multiplies_bytes():
-            return cls(matrix.float(), None)
+    def of(cls, matrix: Tensor, device: Device) -> Self:
+        if not device.multiplies_bytes:
+            return cls(matrix.float(), None, device)
         peaks = torch.maximum(matrix.amax(dim=1), -matrix.amin(dim=1)).float().clamp_(min=1e-30)
-        return cls((matrix * (127 / peaks[:, None])).round_().to(torch.int8), peaks / 127)
+        return cls((matrix * (127 / peaks[:, None])).round_().to(torch.int8), peaks / 127, device)
 
     def times(self, other: "Rough") -> Tensor:
         """self · otherᵀ as float32."""
         if self.scales is None or other.scales is None:
-            return multiply(self.values, other.values)
+            return self.device.multiply(self.values, other.values)
         if 1 in (*self.values.shape, len(other.values)):  # torch's 8-bit product misreads such strides
             product = self.values.float() @ other.values.float().T
         else:

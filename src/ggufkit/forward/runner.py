@@ -1,21 +1,29 @@
 """Takes each step over all chunks before the next, so only one step's weights are ever in memory."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Protocol
 
 import numpy as np
 from torch import Tensor
 
 from ggufkit.forward.chunk import Chunk
-from ggufkit.forward.cpu import chunk_workers
-from ggufkit.forward.graph import Graph, Stage
+from ggufkit.forward.device import CPU
+from ggufkit.forward.footprint import float_bytes, step_matrices
+from ggufkit.forward.graph import Graph, Stage, Step
+from ggufkit.forward.machine import Machine
 from ggufkit.forward.products import Products
+from ggufkit.forward.rounds import Later, Round, RoundProducts
 from ggufkit.forward.settings import Settings
+from ggufkit.forward.store import ChunkStore, read_tensors, write_tensors
 from ggufkit.forward.weights import Weights
 from ggufkit.runtime.errors import GgufkitError, listing
+from ggufkit.runtime.shelf import Shelf
 from ggufkit.runtime.threads import in_order
+
+Advance = Callable[[int], None]
 
 
 @dataclass(frozen=True)
@@ -35,74 +43,121 @@ class Observer(Protocol):
     def add(self, measurement: Measurement) -> None:
         """Called in the order of the chunks, so sums do not depend on which worker finished first."""
 
+    def end_step(self) -> None:
+        """Called before the shelf is saved."""
 
-def require_all_read(weights: Weights, graph: Graph) -> None:
-    if unread := sorted(name for name in weights.unread if not name.startswith(graph.not_in_body)):
-        raise GgufkitError(f"The model has tensors that its forward pass never reads: {listing(unread)}.")
+
+@dataclass(frozen=True)
+class _Pass:
+    chunks: ChunkStore
+    shelf: Shelf
+    observer: Observer | None
+    advance: Advance
 
 
 class Runner:
-    def __init__(self, settings: Settings, graph: Graph, threads: int) -> None:
+    def __init__(self, settings: Settings, graph: Graph, machine: Machine, compact: bool = False) -> None:
+        self._model = settings.model
         self._graph = graph
-        self._stages = list(graph.body(settings))
         self._head = Stage(graph.head, "", settings)
-        self._threads = threads
-        self._weights = Weights(settings.model)
+        self._machine = machine
+        self._weights = Weights(settings.model, machine.device, compact)
+        self._used_by: dict[Step, list[tuple[str, int | None]]] = {}  # matrices, without their layer
+        self.stages = list(graph.body(settings))
 
     @property
     def layer_steps(self) -> int:
         """How often `final_states` advances for each chunk."""
-        return sum(bool(stage.prefix) for stage in self._stages)
+        return sum(bool(stage.prefix) for stage in self.stages)
 
     def final_states(
         self,
-        chunks: Sequence[Sequence[int]],
+        token_ids: Sequence[Sequence[int]],
+        shelf: Shelf,
         observer: Observer | None = None,
-        advance: Callable[[int], None] | None = None,
-    ) -> list[Tensor]:
-        """The head's input for each chunk of token ids. Chunks share no context."""
-        return self._run(self._stages, chunks, observer, advance)
+        advance: Advance = lambda chunks: None,
+        before_step: Callable[[int, ChunkStore], None] = lambda depth, chunks: None,
+    ) -> ChunkStore:
+        """Each chunk as the head takes it. Chunks share no context. Steps done on `shelf` are skipped."""
+        run = _Pass(ChunkStore(shelf.part("chunks"), token_ids), shelf, observer, advance)
+        advance(len(token_ids) * sum(bool(stage.prefix) for stage in self.stages[: shelf.steps_done]))
+        self._weights.unread = set(map(str, shelf.get("unread", self._weights.unread)))
+        with self._machine.workers(len(token_ids)) as pool, ThreadPoolExecutor(1) as loader:
+            for depth in shelf.steps_left(len(self.stages)):
+                before_step(depth, run.chunks)
+                coming = loader.submit(self._weights.preload, self._coming_matrices(depth))
+                self._take(self.stages[depth], run, pool)
+                self._weights.release(coming.result())
+                shelf["unread"] = np.array(sorted(self._weights.unread), str)
+        if unread := sorted(
+            name for name in self._weights.unread if not name.startswith(self._graph.not_in_body)
+        ):
+            raise GgufkitError(f"The model has tensors that its forward pass never reads: {listing(unread)}.")
+        return run.chunks
 
     def head(self, state: Tensor) -> Tensor:
         """The logits for some rows of a final state. The head's weights stay loaded."""
         return Chunk(state, {}).after(self._head, Products(self._weights)).state
 
     def outputs(
-        self, chunks: Sequence[Sequence[int]], advance: Callable[[int], None] | None = None
+        self, token_ids: Sequence[Sequence[int]], advance: Advance = lambda chunks: None
     ) -> list[np.ndarray]:
-        """The head's output for each chunk: a language model's logits, [tokens, vocabulary].
+        """The head's output for each of a few chunks: a language model's logits, [tokens, vocabulary].
 
         An encoder-decoder has rows for the decoder's tokens only, and an embedding model's are pooled.
         """
-        return [state.numpy() for state in self._run([*self._stages, self._head], chunks, None, advance)]
+        chunks = self.final_states(token_ids, Shelf(), advance=advance)
+        with self._machine.workers(len(chunks)) as pool:
+            return list(pool.map(lambda state: self.head(state).numpy(), chunks.states()))
 
-    def _run(
-        self,
-        stages: Sequence[Stage],
-        token_ids: Sequence[Sequence[int]],
-        observer: Observer | None,
-        advance: Callable[[int], None] | None,
-    ) -> list[Tensor]:
-        chunks = [Chunk.of(ids) for ids in token_ids]
-        with chunk_workers(self._threads, len(chunks)) as pool:
-            for stage in stages:
-                steps = in_order(pool, partial(self._step, stage, observer), chunks, ahead=2 * self._threads)
-                for index, (chunk, measurements) in enumerate(steps):
-                    chunks[index] = chunk
-                    if observer:
-                        for measurement in measurements:
-                            observer.add(measurement)
-                    if advance and stage.prefix:
-                        advance(1)
-                self._weights.release()
-        require_all_read(self._weights, self._graph)
-        return [chunk.state for chunk in chunks]
+    @cached_property
+    def _step_bytes(self) -> dict[str, int]:
+        """The most that one step of each layer loads."""
+        sizes = sorted((float_bytes(step), layer) for (layer, _), step in step_matrices(self._model).items())
+        return {layer: size for size, layer in sizes}
 
-    def _step(self, stage: Stage, observer: Observer | None, chunk: Chunk) -> tuple[Chunk, list[Measurement]]:
-        measurements = []
+    def _coming_matrices(self, depth: int) -> list[tuple[str, int | None]]:
+        """What the next step used in the layer before. On a CPU, no core would be free to load it."""
+        stages = self.stages[depth : depth + 2]
+        both = sum(self._step_bytes.get(stage.prefix, 0) for stage in stages)
+        if self._machine.device is CPU or len(stages) < 2 or both > self._machine.weight_room:
+            return []
+        return [(stages[1].prefix + name, expert) for name, expert in self._used_by.get(stages[1].step, [])]
+
+    def _take(self, stage: Stage, run: _Pass, pool: Executor) -> None:
+        room = self._machine.weight_room
+        while True:
+            current = Round(room) if self._step_bytes.get(stage.prefix, 0) > room else None
+            work = partial(self._step, stage, run, current)
+            for measurements in in_order(pool, work, range(len(run.chunks)), 2 * self._machine.ahead):
+                if run.observer:
+                    for measurement in measurements:
+                        run.observer.add(measurement)
+                run.advance(bool(stage.prefix) and (current is None or current.is_last))
+            if current is None or current.is_last:
+                break
+            self._weights.release()
+        self._used_by[stage.step] = [
+            (name.removeprefix(stage.prefix), e) for name, e in self._weights.multiplied
+        ]
+        if run.observer:
+            run.observer.end_step()
+
+    def _step(self, stage: Stage, run: _Pass, current: Round | None, index: int) -> list[Measurement]:
+        measurements, chunk = [], run.chunks[index]
 
         def tap(name: str, expert: int, x: Tensor) -> None:
-            if observer:
-                measurements.append(Measurement(name, expert, len(x), observer.measure(x)))
+            if run.observer:
+                measurements.append(Measurement(name, expert, len(x), run.observer.measure(x)))
 
-        return chunk.after(stage, Products(self._weights, tap)), measurements
+        if current is None:
+            run.chunks.put(index, chunk.after(stage, Products(self._weights, tap)), chunk)
+            return measurements
+        kept = read_tensors(place := run.shelf.part(f"kept/{index}"))
+        products = RoundProducts(self._weights, tap, current, kept)
+        try:
+            run.chunks.put(index, chunk.after(stage, products), chunk)
+            write_tensors(place, {}, kept)
+        except Later:
+            write_tensors(place, products.kept, kept)
+        return measurements

@@ -1,16 +1,19 @@
 """The weights of the step that is running."""
 
 import threading
+from collections.abc import Iterable
 
 import numpy as np
 import torch
 
 from ggufkit.format.model import Model, Tensor, TensorType, decode
-from ggufkit.forward.cpu import compact_type
+from ggufkit.forward.device import Device
 from ggufkit.runtime.errors import GgufkitError
 
 _TORCH_TYPES = {TensorType.F32: torch.float32, TensorType.F16: torch.float16, TensorType.BF16: torch.bfloat16}
 _PIECE_WEIGHTS = 1 << 20
+
+Key = tuple[str, int | None]  # a tensor, and one expert of it or all
 
 
 def load(tensor: Tensor, kind: torch.dtype = torch.float32) -> torch.Tensor:
@@ -31,15 +34,17 @@ def load(tensor: Tensor, kind: torch.dtype = torch.float32) -> torch.Tensor:
 class Weights:
     """Loads each tensor on first use, for all workers, and keeps it until `release`.
 
-    Everything is float32, unless `compact` lets matrices take the processor's faster type.
+    Everything is float32, unless `compact` lets matrices take the device's faster type.
     """
 
-    def __init__(self, model: Model, compact: bool = False) -> None:
+    def __init__(self, model: Model, device: Device, compact: bool = False) -> None:
+        self.device = device
         self._tensors = dict(model.tensors)
-        self._matrix_type = compact_type() if compact else torch.float32
-        self._loaded: dict[tuple[str, int | None], torch.Tensor] = {}
+        self._matrix_type = device.compact_type if compact else torch.float32
+        self._loaded: dict[Key, torch.Tensor] = {}
         self._locks = {name: threading.Lock() for name in model.tensors}
         self.unread = set(model.tensors)
+        self.multiplied: set[Key] = set()  # since the last release
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -53,7 +58,23 @@ class Weights:
             return self._loaded[name, expert]
 
     def matrix(self, name: str, expert: int | None = None) -> torch.Tensor:
+        self.multiplied.add((name, expert))
         return self.get(name, expert, self._matrix_type)
+
+    def matrix_bytes(self, name: str) -> int:
+        tensor = self._tensor(name)
+        return tensor.weight_count // tensor.matrix_count * self._matrix_type.itemsize
+
+    def preload(self, keys: Iterable[Key]) -> dict[Key, torch.Tensor]:
+        """Those of the next step's matrices that exist, for `release` to keep."""
+        loaded = {}
+        for name, expert in keys:
+            if tensor := self._tensors.get(name):
+                loaded[name, expert] = load(
+                    tensor if expert is None else tensor.part(expert), self._matrix_type
+                )
+                self.device.preload(loaded[name, expert])
+        return loaded
 
     def substitute(self, tensor: Tensor) -> None:
         """Use this tensor from now on, in place of the one with its name."""
@@ -67,8 +88,8 @@ class Weights:
         stored = np.concatenate([tensor.read(row, row + 1) for row in wanted.tolist()])
         return torch.from_numpy(decode(stored, tensor.type)[places])
 
-    def release(self) -> None:
-        self._loaded.clear()
+    def release(self, coming: dict[Key, torch.Tensor] | None = None) -> None:
+        self._loaded, self.multiplied = coming or {}, set()
 
     def _tensor(self, name: str) -> Tensor:
         if name not in self:

@@ -26,6 +26,12 @@ def digest_of(inputs: Iterable[bytes | memoryview]) -> str:
     return digest.hexdigest()[:24]
 
 
+def file_marks(paths: Iterable[Path]) -> bytes:
+    """What changes whenever one of the files does, without reading them."""
+    found = [(path.resolve(), path.stat()) for path in paths]
+    return repr([(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in found]).encode()
+
+
 def keep_arrays(arrays: Mapping[str, np.ndarray], path: Path) -> None:
     """As `numpy.savez`, but with one array in memory at a time, and whole or not at all."""
     with PendingFile(Output(path, overwrite=True)) as pending, file_errors("write", path):

@@ -1,55 +1,53 @@
-"""Arrays that are needed again much later, and would make memory grow with a model's depth or its text."""
+"""Arrays that are needed again later, and would make memory grow with a model's depth or its text."""
 
-import math
-import tempfile
-import threading
-from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Self
+from collections.abc import Callable, Iterator, MutableMapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ggufkit.runtime.errors import file_errors
+_DONE = "steps done"
 
 
-class Shelf(Mapping[str, np.ndarray]):
-    """Keeps arrays in a file without a name, so even a killed run leaves nothing behind."""
+@dataclass(frozen=True, eq=False)
+class Shelf(MutableMapping[str, np.ndarray]):
+    """Named arrays, in memory unless `arrays` is a folder. `save` makes them outlast the process."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._forms: dict[str, tuple[tuple[int, ...], np.dtype]] = {}
-        self._places: dict[str, range] = {}
-        self._lock = threading.Lock()
-        with file_errors("keep working data in", folder):
-            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (closed on exit)
+    arrays: MutableMapping[str, np.ndarray] = field(default_factory=dict)
+    save: Callable[[], None] = lambda: None
+    prefix: str = ""
 
-    def __enter__(self) -> Self:
-        return self
+    def part(self, name: object) -> "Shelf":
+        return replace(self, prefix=f"{self.prefix}{name}/")
 
-    def __exit__(self, *exception: object) -> None:
-        self._file.close()
+    @property
+    def steps_done(self) -> int:
+        return int(self.get(_DONE, 0))
+
+    def steps_left(self, count: int) -> Iterator[int]:
+        """The steps that no earlier run finished. All that a step hands on must be shelved by its end."""
+        for step in range(self.steps_done, count):
+            yield step
+            self[_DONE] = np.array(step + 1)
+            self.save()
 
     def __contains__(self, key: object) -> bool:
-        return key in self._forms
+        return f"{self.prefix}{key}" in self.arrays
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._forms)
+        return iter([key[len(self.prefix) :] for key in self.arrays if key.startswith(self.prefix)])
 
     def __len__(self) -> int:
-        return len(self._forms)
-
-    def __setitem__(self, key: str, values: np.ndarray) -> None:
-        """An array takes the place of the one before it, if it fits there."""
-        with self._lock, file_errors("keep working data in", self._folder):
-            if key not in self._places or len(self._places[key]) < values.nbytes:
-                end = self._file.seek(0, 2)
-                self._places[key] = range(end, end + values.nbytes)
-            self._forms[key] = values.shape, values.dtype
-            self._file.seek(self._places[key].start)
-            self._file.write(np.ascontiguousarray(values).data)
+        return sum(key.startswith(self.prefix) for key in self.arrays)
 
     def __getitem__(self, key: str) -> np.ndarray:
-        shape, kind = self._forms[key]
-        with self._lock, file_errors("read working data in", self._folder):
-            self._file.seek(self._places[key].start)
-            return np.fromfile(self._file, kind, math.prod(shape)).reshape(shape)
+        return self.arrays[self.prefix + key]
+
+    def __setitem__(self, key: str, values: np.ndarray) -> None:
+        self.arrays[self.prefix + key] = np.asarray(values, order="C")
+
+    def __delitem__(self, key: str) -> None:
+        del self.arrays[self.prefix + key]
+
+    def clear(self) -> None:
+        for key in self:
+            del self[key]

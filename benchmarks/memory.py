@@ -1,0 +1,76 @@
+"""Peak memory of whole processes: against llama-imatrix, the limit given, and what `--dry-run` predicted."""
+
+import json
+import subprocess
+from dataclasses import asdict
+
+from benchmarks.speed import generated, shown
+from benchmarks.workspace import GGUF, Cost, Workspace, arguments, heading, measure, row
+
+
+def run(space, label, *command, remark=lambda cost: ""):
+    output = space.folder / "ours.gguf"
+    command = list(map(str, [*GGUF, *command, "-t", space.threads, "-o", output]))
+    estimate = json.loads(subprocess.check_output([*command, "--dry-run", "--json", "-q"]))["estimate"]
+    cost = measure(command, writes=output)
+    predicted = f"{estimate['seconds']:.3g} s, {estimate['memory'] / 1e6:,.0f} MB"
+    row(label, shown(cost), predicted, f"{estimate['memory'] / 1e6 / cost.peak_mb:.2f}", remark(cost))
+    return output, cost
+
+
+def peer(space):
+    options = ["-m", space.f16, "-f", space.text, "--chunks", 4]
+    command = space.llama.command(
+        "llama-imatrix", *options, "-t", space.threads, "-o", space.folder / "theirs.gguf"
+    )
+    theirs = Cost(**space.kept("llama-imatrix", lambda: asdict(measure(command))))
+
+    def share(cost):
+        return f"{cost.peak_mb / theirs.peak_mb:.2f} of `llama-imatrix`'s {theirs.peak_mb:,.0f} MB"
+
+    run(space, "`imatrix`, 4 chunks", "imatrix", *options, remark=share)
+
+
+def experts(space):
+    checkpoint = generated(space.options.work_dir / "experts", "expert_checkpoint")
+    size = sum(path.stat().st_size for path in checkpoint.iterdir()) / 1e9
+    command = ["quantize", checkpoint, "Q4_K_M", "--calibrate", "--chunks", space.options.chunks]
+    output, _ = run(space, f"`quantize --calibrate`, a generated Mixtral of {size:.1f} GB", *command)
+    space.llama.complete(output, "It loads and runs", tokens=2)
+
+
+def small_model(space, layers):
+    return generated(space.options.work_dir / f"small-{layers}", "small_checkpoint", layers)
+
+
+def depth(space):
+    for label, words in (("imatrix", []), ("quantize", ["Q4_K_M", "--effort", "best"])):
+        costs = []
+
+        def growth(cost, costs=costs):
+            costs.append(cost)
+            ratios = cost.seconds / costs[0].seconds, cost.peak_mb / costs[0].peak_mb
+            return "{:.1f}× the time, {:.2f}× the memory".format(*ratios) if costs[1:] else ""
+
+        for layers in (3, 30):
+            command = [label, small_model(space, layers), *words, "--chunks", 8]
+            run(space, f"`{' '.join([label, *words[1:]])}`, {layers} layers", *command, remark=growth)
+
+
+def text(space):
+    limit, path = "600M", space.folder / "long.txt"
+    for times in (1, 10):
+        path.write_bytes(space.text.read_bytes()[:60_000] * times)
+        command = ["imatrix", small_model(space, 3), "-f", path, "--max-memory", limit]
+        run(space, f"`imatrix --max-memory {limit}`, {path.stat().st_size // 1000} KB of text", *command)
+
+
+JOBS = {job.__name__: job for job in (peer, experts, depth, text)}
+
+if __name__ == "__main__":
+    parser = arguments(__doc__)
+    parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS))
+    workspace = Workspace(parser.parse_args())
+    heading("Work", "Measured", "Predicted", "Memory, predicted over measured", "")
+    for name in workspace.options.only:
+        JOBS[name](workspace)

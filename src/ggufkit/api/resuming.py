@@ -1,0 +1,56 @@
+"""The working data of a run, under a name that only the same model, text and options can give."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ggufkit.api.resources import Resources
+from ggufkit.format.model import Model
+from ggufkit.format.writer import Layout
+from ggufkit.runtime.cache import digest_of, file_marks
+from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.shelf import Shelf
+from ggufkit.runtime.units import human_size
+from ggufkit.runtime.work_folder import passing_shelf, resumable_shelf
+
+# A checkpoint's `files` are all those in its folder, where logs and outputs may come and go.
+_SHAPING_SUFFIXES = (".safetensors", ".bin", ".gguf", ".json")
+
+
+def arithmetic_of(resources: Resources) -> tuple[object, ...]:
+    """All of the machine that can change a result. Its memory cannot."""
+    device = resources.device
+    libraries = torch.__version__, np.__version__, torch.backends.cpu.get_cpu_capability()
+    return resources.threads, device.name, device.compact_type, device.multiplies_bytes, libraries
+
+
+def _marks_of(model: Model) -> Iterator[bytes]:
+    """Digesting all weights would mean reading them twice, so their files' sizes and times stand in."""
+    yield Layout(model.metadata, model.tensors.values()).header
+    yield file_marks(
+        [*model.files[:1], *sorted(f for f in model.files if f.suffix.lower() in _SHAPING_SUFFIXES)]
+    )
+
+
+@contextmanager
+def working_shelf(
+    resources: Resources, size: int, output: Path | None, model: Model, options: object = None
+) -> Iterator[Shelf]:
+    """Room for `size` bytes. With `options`, an interrupted run for this output can be resumed from it."""
+    folder = resources.folder(output)
+    if output is None or options is None:
+        opened = passing_shelf(folder)
+    else:
+        digest = digest_of([repr((options, arithmetic_of(resources))).encode(), *_marks_of(model)])
+        opened = resumable_shelf(folder, output, digest, resources.reporter)
+    with opened as shelf:
+        if not shelf and (free := shutil.disk_usage(folder).free) < size:
+            raise GgufkitError(
+                f"The working data needs about {human_size(size)}, and {folder} has {human_size(free)} free.",
+                "Give another folder with --work-dir.",
+            )
+        yield shelf

@@ -1,0 +1,78 @@
+"""What a pass will need of memory and disk, from the tensors' shapes alone."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from ggufkit.format.model import Model, TensorInfo
+from ggufkit.forward.device import CPU, Device
+from ggufkit.forward.settings import Settings
+from ggufkit.runtime.budget import Footprint
+
+FLOAT = 4
+# A CPU gains little from holding more experts than this at once.
+_USEFUL_EXPERT_BYTES = 1 << 30
+_LIBRARY_BUFFERS = 24 << 20  # for each thread that multiplies
+
+
+def step_matrices(model: Model) -> dict[tuple[str, bool], list[TensorInfo]]:
+    """By a layer's prefix, and whether they are its feed-forward part. No step uses more than one group."""
+    groups: dict[tuple[str, bool], list[TensorInfo]] = defaultdict(list)
+    for name, tensor in model.tensors.items():
+        if "blk." in name and len(tensor.shape) > 1 and name.endswith(".weight"):
+            layer, part, _ = name.rsplit(".", 2)
+            groups[f"{layer}.", part.startswith("ffn")].append(tensor)
+    return groups
+
+
+def float_bytes(matrices: Iterable[TensorInfo], one_expert: bool = False) -> int:
+    return FLOAT * sum(t.weight_count // (t.matrix_count if one_expert else 1) for t in matrices)
+
+
+def values_a_token(settings: Settings, matrices: Iterable[TensorInfo]) -> float:
+    """The outputs of these matrices. A token takes only some of the experts."""
+    return sum(
+        t.row_count / t.matrix_count * (settings.experts_used if t.matrix_count > 1 else 1) for t in matrices
+    )
+
+
+def state_bytes(settings: Settings, chunks: Sequence[Sequence[int]]) -> int:
+    return FLOAT * settings.width * sum(map(len, chunks))
+
+
+def _turn_outputs(settings: Settings) -> float:
+    """The most outputs a token that one step holds. Experts take turns, the busiest with twice the mean."""
+    steps = step_matrices(settings.model).values()
+    return max(
+        sum(values_a_token(settings, [t]) * min(1, 2 / t.matrix_count) for t in step) for step in steps
+    )
+
+
+def chunk_bytes(settings: Settings, chunks: Sequence[Sequence[int]]) -> int:
+    """What a worker needs to take one chunk through a step."""
+    tokens, model = max(map(len, chunks)), settings.model
+    holds_scores = (  # where torch's fused attention cannot be used
+        model.purpose == "encoder-decoder"
+        or any("attn_sinks" in name for name in model.tensors)
+        or any(0 < settings.at(layer).window < tokens for layer in range(settings.layers))
+    )
+    values = 6 * settings.width + 1.5 * _turn_outputs(settings) + 2 * settings.heads * tokens * holds_scores
+    return _LIBRARY_BUFFERS + int(FLOAT * tokens * values)
+
+
+def statistics_bytes(model: Model) -> int:
+    """An importance matrix, as it is summed and as it is used."""
+    return 16 * sum(t.row_length * t.matrix_count for step in step_matrices(model).values() for t in step)
+
+
+def forward_footprint(settings: Settings, chunks: Sequence[Sequence[int]], device: Device) -> Footprint:
+    steps = list(step_matrices(settings.model).values())
+    whole, expert = (max(float_bytes(step, one) for step in steps) for one in (False, True))
+    between_rounds = int(FLOAT * _turn_outputs(settings) * sum(map(len, chunks)))
+    return Footprint(
+        fixed=0,
+        each_job=chunk_bytes(settings, chunks),
+        least_weights=max(float_bytes([t], one_expert=True) for step in steps for t in step),
+        # An accelerator loads the next step while this one runs.
+        most_weights=min(whole, max(expert, _USEFUL_EXPERT_BYTES)) if device is CPU else 2 * whole,
+        disk=2 * state_bytes(settings, chunks) + between_rounds * (whole > _USEFUL_EXPERT_BYTES),
+    )

@@ -1,0 +1,51 @@
+"""Fitting work into a limit on memory."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+_MARGIN = 1.1  # for the error of a footprint
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The bytes that one pass needs. Its weights may take anything from `least_weights` to `most_weights`."""
+
+    fixed: int
+    each_job: int = 0
+    least_weights: int = 0
+    most_weights: int = 0
+    disk: int = 0
+
+    def peak(self, jobs: int, weight_room: float = 0) -> int:
+        weights = min(max(weight_room, self.least_weights), self.most_weights)
+        return self.fixed + jobs * self.each_job + int(weights)
+
+
+@dataclass(frozen=True)
+class Fit:
+    jobs: int  # at once
+    weight_room: float
+    peak: int
+
+
+def least_limit(passes: Sequence[Footprint], resident: int) -> int:
+    return math.ceil(_MARGIN * (resident + max(footprint.peak(1) for footprint in passes)))
+
+
+def fit(passes: Sequence[Footprint], resident: int, threads: int, limit: int) -> Fit | None:
+    """For passes that run one after another. Idle cores cost more time than holding few weights does."""
+    room = limit / _MARGIN - resident
+    for jobs in range(threads, 0, -1):
+        if all(footprint.peak(jobs) <= room for footprint in passes):
+            weight_room = min(
+                (
+                    min(footprint.most_weights, room - footprint.peak(jobs) + footprint.least_weights)
+                    for footprint in passes
+                    if footprint.most_weights
+                ),
+                default=math.inf,
+            )
+            peak = max(footprint.peak(jobs, weight_room) for footprint in passes)
+            return Fit(jobs, weight_room, resident + peak)
+    return None

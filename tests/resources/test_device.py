@@ -1,0 +1,108 @@
+"""`--device`, on a simulated card and on a real one if there is one."""
+
+import math
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+import ggufkit
+from fixtures.accelerator import SimulatedCard
+from fixtures.checkpoints import mean_divergence
+from fixtures.readers import imatrix_difference
+from ggufkit.forward import device, weights
+
+SHORT = ("-c", 64, "--chunks", 4, "-t", 2)
+HAS_CARD = torch.cuda.is_available() or torch.backends.mps.is_available()
+
+
+@pytest.fixture
+def insert_card(monkeypatch):
+    def insert(capacity):
+        cards = []
+
+        def open_device(name, reporter):
+            cards.append(device.CPU if name == "cpu" else SimulatedCard(capacity, reporter))
+            return cards[-1]
+
+        monkeypatch.setattr(device, "open_device", open_device)
+        return cards
+
+    return insert
+
+
+def test_a_card_gives_the_matrix_of_the_cpu(gguf, tiny_gguf, insert_card):
+    cards = insert_card(math.inf)
+    assert "a simulated card" in gguf("imatrix", tiny_gguf, "-o", "roomy.gguf", *SHORT).err
+    assert gguf("imatrix", tiny_gguf, "-o", "cpu.gguf", "--device", "cpu", *SHORT).status == 0
+    assert imatrix_difference("roomy.gguf", "cpu.gguf") < 1e-4
+    assert cards[0].peak > 0
+
+
+def test_running_out_in_mid_run_changes_no_byte(gguf, llama, tiny_gguf, insert_card, monkeypatch):
+    monkeypatch.setattr("ggufkit.forward.machine.Machine.product_rate", lambda self, compact=False: 1e9)
+    command = ("quantize", tiny_gguf, "Q4_0", "--effort", "best", *SHORT)
+    insert_card(math.inf)
+    assert gguf(*command, "-o", "roomy.gguf").status == 0
+    small = insert_card(1_400_000)
+    done = gguf(*command, "-o", "small.gguf")
+    assert done.status == 0 and done.err.count("ran out of memory") == 1 and small[0].failures
+    assert Path("small.gguf").read_bytes() == Path("roomy.gguf").read_bytes()
+
+    assert gguf(*command, "-o", "cpu.gguf", "--device", "cpu").status == 0
+    ids, logits = list(range(4, 200)), {}
+    for file in (tiny_gguf, "small.gguf", "cpu.gguf"):
+        with llama.load(file) as model:
+            logits[file] = model.logits(ids)
+    on_card, on_cpu = (
+        mean_divergence(logits[tiny_gguf], logits[file]) for file in ("small.gguf", "cpu.gguf")
+    )
+    assert on_card == pytest.approx(on_cpu, rel=0.3)
+
+
+def test_a_card_too_small_for_one_matrix_is_an_error(gguf, tiny_gguf, insert_card):
+    insert_card(100_000)
+    assert gguf("imatrix", tiny_gguf, *SHORT).failed_with("too little free memory", "--device cpu")
+
+
+def test_the_next_step_loads_meanwhile_and_nothing_loads_twice(gguf, tiny_gguf, insert_card, monkeypatch):
+    loads, load, preload, loaders = [], weights.load, weights.Weights.preload, set()
+
+    def note_loader(self, keys):
+        loaders.add(threading.get_ident())
+        return preload(self, keys)
+
+    def note_load(tensor, kind):
+        loads.append((tensor.name, threading.get_ident() in loaders))
+        return load(tensor, kind)
+
+    monkeypatch.setattr(weights.Weights, "preload", note_loader)
+    monkeypatch.setattr(weights, "load", note_load)
+    insert_card(math.inf)
+    assert gguf("imatrix", tiny_gguf, *SHORT).status == 0
+    assert len(dict(loads)) == len(loads)
+    assert dict(loads)["blk.1.attn_q.weight"] and dict(loads)["blk.1.ffn_down.weight"]
+
+
+def test_evaluation_on_a_card(tiny_gguf, tmp_path, insert_card):
+    file = ggufkit.quantize_model(tiny_gguf, "Q4_0", tmp_path).path
+    cards = insert_card(math.inf)
+    on_card, on_cpu = (
+        ggufkit.evaluate_files([file], tiny_gguf, chunks=2, chunk_size=64, device=name).files[0].divergence
+        for name in ("auto", "cpu")
+    )
+    assert cards[0].peak and on_card == pytest.approx(on_cpu, rel=1e-3)
+
+
+def test_unknown_and_missing_devices_are_refused(gguf, tiny_gguf):
+    assert gguf("imatrix", tiny_gguf, "--device", "tpu").failed_with("Unknown device 'tpu'", status=2)
+    assert gguf("imatrix", tiny_gguf, "--device", "CUDA99").failed_with("no device cuda:99", "--device cpu")
+    assert gguf("imatrix", "-m", tiny_gguf, "-dev", "none", *SHORT).status == 0
+
+
+@pytest.mark.skipif(not HAS_CARD, reason="torch finds no graphics card")
+def test_a_real_card_gives_the_matrix_of_the_cpu(gguf, tiny_gguf):
+    for name in ("auto", "cpu"):
+        assert gguf("imatrix", tiny_gguf, "-o", f"{name}.gguf", "--device", name, *SHORT).status == 0
+    assert imatrix_difference("auto.gguf", "cpu.gguf") < 1e-3

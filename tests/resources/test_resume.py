@@ -1,0 +1,160 @@
+"""Interrupted runs go on from their last step, and give the bytes of an uninterrupted one."""
+
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import ggufkit
+from fixtures.families import all_cases
+from ggufkit.runtime.progress import Reporter
+from ggufkit.runtime.work_folder import resumable_shelf
+
+TEXT = {"chunks": 3, "chunk_size": 64}
+BEST = {"effort": "best", "target_bpw": 5}
+
+KILLED_RUN = """
+import json, os, signal, sys, ggufkit
+model, text, options, task, share = json.loads(sys.argv[1])
+def watch(event):
+    if getattr(event, "task", "").startswith(task) and event.done >= share * event.total:
+        os.kill(os.getpid(), signal.SIGKILL)
+calibration = ggufkit.Calibration(**text)
+ggufkit.quantize_model(model, "Q4_0", "out.gguf", calibrate=calibration, on_event=watch, **options)
+"""
+
+
+def quantize(model, output="out.gguf", stop=None, text=TEXT, **options):
+    """Gives the events. `stop` is a task and a share of it, after which comes Ctrl-C."""
+    events = []
+
+    def watch(event):
+        events.append(event)
+        is_due = (
+            stop and getattr(event, "task", "").startswith(stop[0]) and event.done >= stop[1] * event.total
+        )
+        if is_due:
+            raise KeyboardInterrupt
+
+    calibration = ggufkit.Calibration(**text)
+    ggufkit.quantize_model(model, "Q4_0", output, calibrate=calibration, on_event=watch, **options)
+    return events
+
+
+def interrupt(model, task, share, **options):
+    with pytest.raises(KeyboardInterrupt):
+        quantize(model, stop=(task, share), **options)
+
+
+def notes(events):
+    return " ".join(event.text for event in events if isinstance(event, ggufkit.Note))
+
+
+def share_skipped(events, task):
+    """The first report of a task is 0, and the second says where it really begins."""
+    second = [event for event in events if getattr(event, "task", "") == task][1]
+    return second.done / second.total
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    (tmp_path / "run").mkdir()
+    monkeypatch.chdir(tmp_path / "run")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="there is no SIGKILL")
+@pytest.mark.parametrize(
+    ("options", "kills", "last_task"),
+    [
+        ({}, [("Calibrating", 0.4), ("Calibrating", 0.9)], "Calibrating"),
+        (
+            BEST,
+            [("Measuring", 0.15), ("Measuring", 0.7), ("Compensating", 0.4), ("Compensating", 0.8)],
+            "Compensating",
+        ),
+    ],
+    ids=["imatrix", "best effort"],
+)
+def test_killed_runs(tiny_gguf, options, kills, last_task):
+    quantize(tiny_gguf, "whole.gguf", **options)
+    for kill in kills:
+        arguments = json.dumps([str(tiny_gguf), TEXT, options, *kill])
+        assert (
+            subprocess.run([sys.executable, "-c", KILLED_RUN, arguments], check=False).returncode
+            == -signal.SIGKILL
+        )
+        assert not Path("out.gguf").exists()
+    events = quantize(tiny_gguf, **options)
+    assert "Resuming" in notes(events) and share_skipped(events, last_task) > 0.7
+    assert Path("out.gguf").read_bytes() == Path("whole.gguf").read_bytes()
+    assert not list(Path().glob(".ggufkit-*"))
+
+
+@pytest.mark.parametrize("case", ["t5-deep-decoder", "gemma4_text-small", "mixtral-plain"])
+def test_families_that_carry_values_or_tie_weights(case, tmp_path):
+    model = all_cases()[case](tmp_path / "checkpoint")
+    quantize(model, "whole.gguf", **BEST)
+    for stop in (
+        ("Measuring", 0.2),
+        ("Measuring", 0.5),
+        ("Measuring", 0.9),
+        ("Compensating", 0.7),
+        ("Writing", 0),
+    ):
+        interrupt(model, *stop, **BEST)
+    assert share_skipped(quantize(model, **BEST), "Compensating") == 1
+    assert Path("out.gguf").read_bytes() == Path("whole.gguf").read_bytes()
+
+
+def test_the_imatrix_command_resumes_with_less_memory(tiny_gguf):
+    def stop(event):
+        if isinstance(event, ggufkit.Progress) and event.done > event.total / 2:
+            raise KeyboardInterrupt
+
+    options, events = {"calibration": ggufkit.Calibration(**TEXT), "process_output": True}, []
+    ggufkit.compute_imatrix(tiny_gguf, "whole.gguf", **options)
+    with pytest.raises(KeyboardInterrupt):
+        ggufkit.compute_imatrix(tiny_gguf, "out.gguf", on_event=stop, max_memory="900G", **options)
+    ggufkit.compute_imatrix(tiny_gguf, "out.gguf", on_event=events.append, **options)
+    assert share_skipped(events, "Calibrating") == 0.5
+    assert Path("out.gguf").read_bytes() == Path("whole.gguf").read_bytes()
+    assert sorted(path.name for path in Path().iterdir()) == ["out.gguf", "whole.gguf"]
+
+
+@pytest.mark.parametrize("change", ["text", "weights", "threads", "damage"])
+def test_other_or_damaged_state_is_not_used(own_llama, change):
+    options = {"threads": 2}
+    interrupt(own_llama, "Calibrating", 0.6, **options)
+    if change == "text":
+        options["text"] = TEXT | {"from_chunk": 1}
+    elif change == "threads":
+        options["threads"] = 1
+    else:
+        states = sorted(Path().glob(".ggufkit-*/*.array"), key=lambda path: path.stat().st_size)
+        for file in [own_llama / "model.safetensors"] if change == "weights" else states[-6:]:
+            data = bytearray(file.read_bytes())
+            data[-1000] ^= 1
+            file.write_bytes(data)
+    events = quantize(own_llama, **options)
+    assert "Starting again" in notes(events) and share_skipped(events, "Calibrating") == 0
+    quantize(own_llama, "whole.gguf", **options)
+    assert Path("out.gguf").read_bytes() == Path("whole.gguf").read_bytes()
+    assert not list(Path().glob(".ggufkit-*"))
+
+
+def test_two_runs_do_not_share_a_folder():
+    arguments = (Path(), Path("out.gguf"), "digest", Reporter())
+    with resumable_shelf(*arguments), pytest.raises(ggufkit.GgufkitError, match="Another run"):
+        resumable_shelf(*arguments).__enter__()
+
+
+def test_what_a_killed_evaluation_left_goes_with_the_next_run(tiny_gguf):
+    (left := Path(".ggufkit-0123456789abcdef")).mkdir()
+    (left / "1.array").write_bytes(b"state")
+    (kept := Path(".ggufkit-notes")).mkdir()
+    (kept / "mine.txt").write_text("not working data")
+    quantize(tiny_gguf)
+    assert list(Path().glob(".ggufkit-*")) == [kept]
