@@ -1,22 +1,13 @@
 """The user's departures from a preset, in llama-quantize's syntax."""
 
 import re
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ggufkit.format.metadata import NUMBER_FORMATS, Metadata, Value, ValueType
+from ggufkit.format.metadata import NAMED_TYPES, Metadata, ValueType, parse_scalar
 from ggufkit.format.model import TensorType
 from ggufkit.quantize.presets import find_tensor_type
 from ggufkit.runtime.errors import GgufkitError
-
-_FLAGS = {"true": True, "false": False}
-_KINDS = {
-    "int": (ValueType.UINT32, int),
-    "float": (ValueType.FLOAT32, float),
-    "bool": (ValueType.BOOL, lambda text: _FLAGS[text.lower()]),
-    "str": (ValueType.STRING, str),
-}
 
 
 @dataclass(frozen=True)
@@ -56,18 +47,11 @@ def parse_key_overrides(texts: Sequence[str], existing: Metadata) -> Metadata:
     for text in texts:
         key, _, typed = text.partition("=")
         kind, colon, value = typed.partition(":")
-        if not key or not colon or kind.lower() not in _KINDS:
-            hint = f"TYPE is one of {', '.join(_KINDS)}. For example: general.name=str:My-Model"
+        if not key or not colon or kind.lower() not in NAMED_TYPES:
+            hint = f"TYPE is one of {', '.join(NAMED_TYPES)}. For example: general.name=str:My-Model"
             raise GgufkitError(f"The override {text!r} is not KEY=TYPE:VALUE.", hint, usage=True)
-        value_type, parse = _KINDS[kind.lower()]
+        value_type = NAMED_TYPES[kind.lower()]
         if value_type is ValueType.UINT32 and key in existing and type(existing[key].data) is int:
             value_type = existing[key].type
-        try:
-            keys[key] = Value(value_type, parse(value))  # type: ignore[operator]
-            if value_type in NUMBER_FORMATS:
-                struct.pack(NUMBER_FORMATS[value_type], keys[key].data)
-        except (ValueError, KeyError, OverflowError, struct.error) as error:
-            raise GgufkitError(
-                f"In the override of {key}, {value!r} is not a valid {value_type.name}.", usage=True
-            ) from error
+        keys[key] = parse_scalar(key, value, value_type)
     return keys

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from ggufkit.api.opening import StrPath, locate_file, read_gguf_model
-from ggufkit.api.vocabulary import tokenizer_folder
+from ggufkit.api.tokenizer_files import tokenizer_folder
 from ggufkit.convert.checkpoint import open_checkpoint
 from ggufkit.evaluate.programs import LlamaPrograms
 from ggufkit.evaluate.structure import LOADER_RULES, family_check, loader_check

@@ -1,5 +1,6 @@
 """`gguf edit`."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 from typer import Option
@@ -8,14 +9,34 @@ import ggufkit
 from ggufkit.cli import options
 from ggufkit.cli.report import shell_path
 from ggufkit.cli.terminal import show, show_json, showing_events
+from ggufkit.runtime.errors import GgufkitError
 
 
 def edit(
     file: options.File,
-    vocab_from: Annotated[
-        str, Option(metavar="MODEL", help="Take the vocabulary and chat template of this model.")
-    ],
     output: Annotated[str, Option("-o", "--output", metavar="OUT", help="The new file.")],
+    set_keys: Annotated[
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set a key; repeatable.")
+    ] = None,
+    remove: Annotated[list[str] | None, Option(metavar="KEY", help="Remove a key; repeatable.")] = None,
+    chat_template_file: Annotated[
+        str | None, Option(metavar="FILE", help="A Jinja file, or a tokenizer_config.json.")
+    ] = None,
+    encoding: Annotated[
+        str | None, Option(metavar="NAME", help="The template's encoding. [default: UTF-8, 16 or 32]")
+    ] = None,
+    special_token: Annotated[
+        list[str] | None, Option(metavar="ROLE=TEXT", help="Such as 'eos=<|im_end|>'; repeatable.")
+    ] = None,
+    special_token_id: Annotated[
+        list[str] | None, Option(metavar="ROLE=ID", help="Such as eos=2; repeatable.")
+    ] = None,
+    allow_unchecked: Annotated[
+        bool, Option("--allow-unchecked", help="Make a change that may keep llama.cpp from loading the file.")
+    ] = False,
+    vocab_from: Annotated[
+        str | None, Option(metavar="MODEL", help="Take the vocabulary and chat template of this model.")
+    ] = None,
     vocab_type: options.VocabType = None,
     pre: options.Pre = None,
     allow_mismatch: options.AllowMismatch = False,
@@ -25,16 +46,31 @@ def edit(
     quiet: options.Quiet = False,
     as_json: options.Json = False,
 ) -> None:
-    """Replace a file's vocabulary, and copy its tensors untouched.
+    """Change a file's keys, chat template, special tokens or vocabulary, and copy its tensors untouched.
 
     \b
     Example:
+      gguf edit m.gguf --set general.name=Mine --special-token 'eos=<|im_end|>' -o new.gguf
       gguf edit broken.gguf --vocab-from kfkas/Llama-2-ko-7b-Chat -o repaired.gguf
     """
+    roles = [*(special_token or ()), *(special_token_id or ())]
+    tokens: dict[str, str | int] = dict(_pairs(roles, "ROLE=TOKEN"))
+    for role, number in _pairs(special_token_id or (), "ROLE=ID").items():
+        if not number.strip().isdecimal():
+            raise GgufkitError(
+                f"{number!r} is not a token id.", "For a text, use --special-token.", usage=True
+            )
+        tokens[role] = int(number)
     with showing_events(quiet) as on_event:
         path = ggufkit.edit_file(
             file,
             output,
+            set_keys=_pairs(set_keys or (), "KEY=VALUE"),
+            remove_keys=remove or (),
+            chat_template_file=chat_template_file,
+            encoding=encoding,
+            special_tokens=tokens,
+            allow_unchecked=allow_unchecked,
             vocab_from=vocab_from,
             vocabulary=ggufkit.VocabOptions(vocab_type, pre, allow_mismatch),
             revision=revision,
@@ -45,9 +81,17 @@ def edit(
     if as_json:
         show_json({"path": path})
     else:
-        show(
-            f"Wrote {path}",
-            "",
-            "Check it:",
-            f"  gguf verify {shell_path(path)} --source {shell_path(vocab_from)}",
-        )
+        source = f" --source {shell_path(vocab_from)}" if vocab_from else ""
+        show(f"Wrote {path}", "", "Check it:", f"  gguf verify {shell_path(path)}{source}")
+
+
+def _pairs(texts: Sequence[str], form: str) -> dict[str, str]:
+    pairs = {}
+    for text in texts:
+        name, equals, value = text.partition("=")
+        if not (name := name.strip()) or not equals:
+            raise GgufkitError(f"{text!r} is not {form}.", usage=True)
+        if name in pairs:
+            raise GgufkitError(f"{name} is edited more than once.", usage=True)
+        pairs[name] = value
+    return pairs

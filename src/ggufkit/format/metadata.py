@@ -1,5 +1,6 @@
 """Typed metadata values. llama.cpp's loader wants exact types, so each value carries its own."""
 
+import math
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -31,6 +32,13 @@ NUMBER_FORMATS = {
     ValueType.BOOL: "<?",
 }
 LENGTH = struct.Struct("<Q")
+# As in llama.cpp's KEY=TYPE:VALUE.
+NAMED_TYPES = {
+    "int": ValueType.UINT32,
+    "float": ValueType.FLOAT32,
+    "bool": ValueType.BOOL,
+    "str": ValueType.STRING,
+}
 
 
 def decode_string(data: bytes) -> str:
@@ -122,6 +130,22 @@ def strings(texts: Iterable[str]) -> Value:
 
 def numbers(item_type: ValueType, items: Any) -> Value:
     return Value(ValueType.ARRAY, np.asarray(items, NUMBER_FORMATS[item_type]), item_type)
+
+
+def parse_scalar(key: str, text: str, kind: ValueType) -> Value:
+    """What a user typed for that key, as a value that the type can hold."""
+    if kind is ValueType.STRING:
+        return string(text)
+    layout = NUMBER_FORMATS[kind]
+    try:
+        if kind is ValueType.BOOL:
+            return boolean(["false", "true"].index(text.strip().lower()) == 1)
+        number = float(text) if kind in (ValueType.FLOAT32, ValueType.FLOAT64) else int(text)
+        if not math.isfinite(number):
+            raise ValueError(text)
+        return Value(kind, struct.unpack(layout, struct.pack(layout, number))[0])
+    except (ValueError, OverflowError, struct.error) as error:
+        raise GgufkitError(f"For {key}, {text!r} is not a valid {kind.name}.", usage=True) from error
 
 
 class Metadata(dict[str, Value]):

@@ -1,0 +1,53 @@
+"""What an edit does to chatting, in a file that still loads."""
+
+from jinja2 import TemplateSyntaxError
+
+from ggufkit.format.metadata import Metadata, string
+from ggufkit.format.model import Model
+from ggufkit.runtime.errors import GgufkitError, listing
+from ggufkit.runtime.progress import Reporter
+from ggufkit.vocab.chat import TEMPLATE_KEY, render_chat
+from ggufkit.vocab.faults import vocabulary_checks
+
+_PROBE = "Words4Probe"
+
+
+def check_templates(before: Metadata, after: Metadata, reporter: Reporter) -> None:
+    keys = [key for key in after if f"{key}.".startswith(f"{TEMPLATE_KEY}.")]
+    changed = [key for key in keys if after[key] != before.get(key)]
+    for key in changed:
+        _check_template(after, key, reporter)
+    if TEMPLATE_KEY in changed and (kept := [key for key in keys if key not in changed]):
+        reporter.note(f"The file keeps its named templates: {listing(kept)}.")
+
+
+def _check_template(metadata: Metadata, key: str, reporter: Reporter) -> None:
+    """One that does not parse is refused, because llama-server would not start."""
+    alone = Metadata(metadata | {TEMPLATE_KEY: string(metadata.scalar(key, str))})
+    try:
+        text = render_chat(alone, [{"role": "user", "content": _PROBE}], add_generation_prompt=True)
+    except GgufkitError as error:
+        if isinstance(cause := error.__cause__, TemplateSyntaxError):
+            message = f"The new chat template is not valid Jinja at line {cause.lineno}: {cause.message}"
+            raise GgufkitError(f"{message.rstrip('.')}.") from error
+        reporter.warn(f"{error.message.rstrip('.')}. It is stored as it is.")
+    else:
+        if _PROBE not in text:
+            reporter.warn("The new chat template leaves out the user's message in a sample chat.")
+
+
+def warn_of_new_faults(before: Model, after: Model, reporter: Reporter) -> None:
+    """Such as a doubled BOS, or a turn whose end no longer stops generation."""
+
+    def faults(model: Model) -> dict[str, str]:
+        checks = vocabulary_checks(model.metadata, model.embedding_rows)
+        return {check.name: check.detail for check in checks if check.status == "failed"}
+
+    keys = (key for key in before.metadata | after.metadata if key.startswith("tokenizer."))
+    # Reading a large vocabulary takes a while, so it is done only for an edit that touches it.
+    is_touched = any(before.metadata.get(key) is not after.metadata.get(key) for key in keys)
+    if is_touched and (found := faults(after)):
+        earlier = faults(before)
+        for name, detail in found.items():
+            if name not in earlier:
+                reporter.warn(f"After this edit, {detail}.")
