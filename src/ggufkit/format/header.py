@@ -48,6 +48,11 @@ class Header:
     data_start: int
 
 
+@dataclass
+class ShortStartError(Exception):
+    needed: int  # bytes from the start of the file, at least
+
+
 def aligned(size: int, alignment: int = DEFAULT_ALIGNMENT) -> int:
     return size + -size % alignment
 
@@ -62,17 +67,25 @@ def read_header(path: Path) -> Header:
         start = file.read(64)
         refuse_lfs_pointer(path, start)
         if not start:
-            raise GgufkitError(f"{path} is empty.")
-        if not start.startswith(MAGIC):
-            raise GgufkitError(f"{path} is not a GGUF file: it starts with {start[:4]!r}, not {MAGIC!r}.")
+            return parse_header(path, start, 0)  # an empty file cannot be mapped
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return _Parser(path, data).header()
+            return parse_header(path, data, len(data))
+
+
+def parse_header(path: Path, data: bytes | mmap.mmap, file_size: int) -> Header:
+    """`data` is the file, or its start. Raises ShortStartError if the header goes on past that."""
+    if not file_size:
+        raise GgufkitError(f"{path} is empty.")
+    if data[:4] != MAGIC:
+        raise GgufkitError(f"{path} is not a GGUF file: it starts with {data[:4]!r}, not {MAGIC!r}.")
+    return _Parser(path, data, file_size).header()
 
 
 class _Parser:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
+    def __init__(self, path: Path, data: bytes | mmap.mmap, file_size: int) -> None:
         self._path = path
         self._data = data
+        self._size = file_size
         self._at = len(MAGIC)
 
     def header(self) -> Header:
@@ -93,7 +106,7 @@ class _Parser:
         data_start = aligned(self._at, alignment)
         self._check_extents(descriptors, data_start)
         return Header(
-            self._path, len(self._data), version, metadata, positions, descriptors, alignment, data_start
+            self._path, self._size, version, metadata, positions, descriptors, alignment, data_start
         )
 
     def _version(self) -> int:
@@ -113,9 +126,9 @@ class _Parser:
                 raise self._damaged(f"the tensor {descriptor.info.name} appears twice", descriptor.position)
             names.add(descriptor.info.name)
             end = data_start + descriptor.offset + descriptor.info.byte_count
-            if end > len(self._data):
+            if end > self._size:
                 raise GgufkitError(
-                    f"{self._path} is cut short: it has {len(self._data):,} bytes, "
+                    f"{self._path} is cut short: it has {self._size:,} bytes, "
                     f"and the tensor {descriptor.info.name} ends at byte {end:,}.",
                     "Download or copy it again.",
                 )
@@ -179,7 +192,7 @@ class _Parser:
 
     def _count(self, what: str, least_bytes: int) -> int:
         count: int = self._number("<Q", f"the number of {what}")
-        if count * least_bytes > len(self._data) - self._at:
+        if count * least_bytes > self._size - self._at:
             raise self._damaged(
                 f"it claims {count:,} {what}, more than the rest of the file can hold", self._at - 8
             )
@@ -190,10 +203,10 @@ class _Parser:
 
     def _take(self, size: int, what: str) -> bytes:
         start, self._at = self._at, self._at + size
+        if self._at > self._size:
+            raise self._damaged(f"{what} needs {size:,} bytes, and {self._size - start:,} are left", start)
         if self._at > len(self._data):
-            raise self._damaged(
-                f"{what} needs {size:,} bytes, and {len(self._data) - start:,} are left", start
-            )
+            raise ShortStartError(self._at)
         return self._data[start : self._at]
 
     def _damaged(self, cause: str, position: int) -> GgufkitError:

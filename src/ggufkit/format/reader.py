@@ -1,7 +1,7 @@
 """Opening a GGUF file, or a split set, as one model."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ggufkit.format.header import Header, read_header
@@ -19,7 +19,9 @@ def read_model(path: Path) -> Model:
     return join_shards(read_shards(read_header(path)))
 
 
-def read_shards(first: Header) -> list[Header]:
+def read_shards(
+    first: Header, read: Callable[[Path], Header] = read_header, exists: Callable[[Path], bool] = Path.exists
+) -> list[Header]:
     """That header, and those of the other shards if it begins a set."""
     path, count = first.path, first.metadata.scalar("split.count", int, 1)
     if count <= 1:
@@ -35,9 +37,9 @@ def read_shards(first: Header) -> list[Header]:
     ]
     if path != paths[0]:
         raise GgufkitError(f"{path} is not the first shard of its set.", f"Pass {paths[0]} instead.")
-    if missing := [shard.name for shard in paths if not shard.exists()]:
+    if missing := [shard.name for shard in paths if not exists(shard)]:
         raise GgufkitError(f"{path} is the first of {count} shards. Missing: {listing(missing, 100)}.")
-    headers = [first, *map(read_header, paths[1:])]
+    headers = [first, *map(read, paths[1:])]
     for index, header in enumerate(headers):
         place = header.metadata.optional("split.no", int), header.metadata.optional("split.count", int)
         if place != (index, count):

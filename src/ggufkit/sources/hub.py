@@ -6,10 +6,12 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from glob import escape
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, errors, get_token, snapshot_download
+from huggingface_hub import HfApi, errors, get_token, hf_hub_url, snapshot_download
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
 from ggufkit.runtime.errors import GgufkitError
@@ -83,6 +85,34 @@ def download(repository: str, names: Sequence[str], revision: str | None, report
     if total:
         listener.progress(task, total, total)
     return Path(folder)
+
+
+def read_range(repository: str, name: str, commit: str, start: int, stop: int) -> tuple[bytes, int]:
+    """Those bytes of a file, or as many as it has, and its whole size. Nothing is cached."""
+    url = hf_hub_url(repository, name, revision=commit)
+    headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+    try:
+        with (
+            _quiet(),
+            http_stream_backoff("GET", url, headers=headers, timeout=_ANSWER_SECONDS, max_retries=2) as reply,
+        ):
+            if reply.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE and not start:
+                return b"", 0
+            hf_raise_for_status(reply)
+            if reply.status_code == HTTPStatus.PARTIAL_CONTENT:
+                first, size = start, int(reply.headers["Content-Range"].rpartition("/")[2])
+            else:  # a mirror may ignore the range, and send the file from its start
+                first, size = 0, int(reply.headers["Content-Length"])
+            data = bytearray()
+            for piece in reply.iter_bytes():
+                data += piece
+                if first + len(data) >= stop:
+                    break
+    except Exception as error:
+        raise _explain(repository, commit, error) from error
+    if first + len(data) < min(stop, size):
+        raise GgufkitError(f"The Hub sent less of {repository}/{name} than was asked for.", "Try again.")
+    return bytes(data[start - first : stop - first]), size
 
 
 def _explain(repository: str, revision: str | None, error: Exception) -> GgufkitError:

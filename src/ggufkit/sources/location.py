@@ -79,10 +79,36 @@ class Repository:
         self.fetch([glob.escape(name) for name in names])
 
 
+@dataclass(frozen=True)
+class HubFile:
+    """A GGUF file on the Hub, or the shards of a set, whether fetched or not."""
+
+    repository: Repository
+    names: list[str]
+
+    @property
+    def is_cached(self) -> bool:
+        """When the cache stands in for the Hub, it is all that there is."""
+        folder = self.repository.folder
+        return self.repository.remote is None or all((folder / name).exists() for name in self.names)
+
+    def fetch(self) -> Path:
+        self.repository.fetch_named(self.names)
+        return self.repository.folder / self.names[0]
+
+
 def locate(
     model: str | os.PathLike[str], reporter: Reporter, revision: str | None = None
 ) -> Path | Repository:
     """The path of a GGUF file, or a checkpoint whose configuration is at hand."""
+    found = find(model, reporter, revision)
+    return found.fetch() if isinstance(found, HubFile) else found
+
+
+def find(
+    model: str | os.PathLike[str], reporter: Reporter, revision: str | None = None
+) -> Path | Repository | HubFile:
+    """As `locate`, but a GGUF file on the Hub is left there."""
     path = Path(os.path.expanduser(model))  # noqa: PTH111 (never raises)
     with file_errors("read", path):
         is_folder, exists = path.is_dir(), path.exists()
@@ -125,7 +151,7 @@ def hub_repository(
     return Repository(folder, reporter, hub_id, tuple(remote))
 
 
-def _tagged_file(repository: Repository, tag: str) -> Path:
+def _tagged_file(repository: Repository, tag: str) -> HubFile:
     """The one model whose name ends with the tag, as llama.cpp's -hf finds it."""
     folder = repository.folder
     names = repository.remote or sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*"))
@@ -149,5 +175,4 @@ def _tagged_file(repository: Repository, tag: str) -> Path:
             f"{repository}:{tag} matches several files: {listing([models[stem][0] for stem in found])}.",
             "Give more of the name after the colon.",
         )
-    repository.fetch_named(models[found[0]])
-    return folder / models[found[0]][0]
+    return HubFile(repository, models[found[0]])
