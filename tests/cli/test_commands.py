@@ -155,6 +155,7 @@ def in_new_process(code, *arguments):
     [
         ("--help", "torch numba numpy"),
         ("inspect m.gguf", "torch numba tokenizers"),
+        ("inspect m.gguf --ctx 512 --vram 1GiB", "torch numba tokenizers"),
         ("edit m.gguf --vocab-from hf -o e.gguf", "torch numba"),
         ("convert hf", "torch numba huggingface_hub"),
         ("quantize hf Q4_0", "torch"),

@@ -140,6 +140,7 @@ def test_a_gguf_file_by_its_type(gguf, hub, tiny_gguf):
     assert gguf("inspect", f"{ID}:Q6_K").failed_with("matches no GGUF file", "Q4_K_S")
     assert gguf("inspect", f"{ID}:Q2_K").failed_with("a-Q2_K.gguf, b-Q2_K.gguf")
     assert gguf("convert", ID).failed_with(f"{ID}:Q4_K_M")
+    assert gguf("tokenize", f"{ID}:Q4_K_M", "text").status == 0
     assert hub.downloads(ID) == ["T.q4_k_m.gguf"]
     assert locate(f"{ID}:q8_0", Reporter()).as_posix().endswith(shards[0])
     assert hub.downloads(ID) == [*shards, "T.q4_k_m.gguf"]

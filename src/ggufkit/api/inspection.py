@@ -2,20 +2,21 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ggufkit.api.fitting import FitQuestion
 from ggufkit.api.opening import StrPath, locate_file
+from ggufkit.api.summaries import imatrix_summary, model_summary
 from ggufkit.format.header import Header, is_gguf, read_header
 from ggufkit.format.metadata import Value, ValueType, u32
-from ggufkit.format.model import Model, bits_per_weight, file_type_name
 from ggufkit.format.reader import join_shards, read_shards
-from ggufkit.imatrix.coverage import expert_coverage
 from ggufkit.imatrix.files import holds_imatrix, read_imatrix
-from ggufkit.imatrix.matrix import Imatrix
-from ggufkit.imatrix.provenance import PREFIX as PROVENANCE
+from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import EventCallback, Reporter
+from ggufkit.sources.hub_header import read_hub_headers
+from ggufkit.sources.location import HubFile, find
 
 
 @dataclass(frozen=True)
@@ -60,24 +61,42 @@ class FileInfo:
         return dict(_jsonable(document | {"metadata": keys, "tensors": listed}))
 
 
-def inspect_file(file: StrPath, *, on_event: EventCallback | None = None) -> FileInfo:
-    """Describe a GGUF model, a split set, or an importance matrix in either format."""
-    path = locate_file(file, Reporter(on_event))
-    if not is_gguf(path) and path.suffix.lower() != ".gguf":
+def inspect_file(
+    file: StrPath,
+    *,
+    context: int | None = None,
+    vram: int | str | None = None,
+    cache_type: str = "f16",
+    flash_attention: bool = True,
+    slots: int = 1,
+    on_event: EventCallback | None = None,
+) -> FileInfo:
+    """Describe a GGUF model, a split set, or an importance matrix in either format.
+
+    With `context` (0 for the trained one) or `vram`, `summary["fit"]` estimates llama.cpp's memory.
+    Of a model on the Hub, only the header is read.
+    """
+    reporter = Reporter(on_event)
+    question = FitQuestion.of(context, vram, cache_type, flash_attention, slots)
+    path, headers = _read_headers(file, reporter)
+    model = join_shards(headers) if headers else None
+    if model is None or holds_imatrix(model):
+        if question:
+            raise GgufkitError(
+                f"{path} is an importance matrix, so --ctx and --vram do not apply.", usage=True
+            )
         matrix = read_imatrix(path)
-        tensors = {
-            name: TensorEntry((e.sums.size,), "F32", 4 * e.sums.size, 0) for name, e in matrix.entries.items()
-        }
-        return FileInfo(path, _imatrix_summary(matrix, path, "dat"), {}, tensors)
-    first = read_header(path)
-    # A later shard cannot be opened as a model, but its own header is still worth showing.
-    headers = [first] if first.metadata.optional("split.no", int) else read_shards(first)
-    model = join_shards(headers)
-    summary = (
-        _imatrix_summary(read_imatrix(path), path, "gguf")
-        if holds_imatrix(model)
-        else _model_summary(model, headers)
-    )
+        summary = imatrix_summary(matrix, path, "gguf" if headers else "dat")
+        if not headers:
+            sizes = {name: entry.sums.size for name, entry in matrix.entries.items()}
+            return FileInfo(
+                path, summary, {}, {k: TensorEntry((n,), "F32", 4 * n, 0) for k, n in sizes.items()}
+            )
+    else:
+        summary = model_summary(model, headers)
+        if question:
+            summary["fit"] = question.answer(model, headers[0], reporter)
+    first = headers[0]
     summary |= {"data_offset": first.data_start, "alignment": first.alignment}
     descriptors = [descriptor for header in headers for descriptor in header.descriptors]
     tensors = {
@@ -85,6 +104,23 @@ def inspect_file(file: StrPath, *, on_event: EventCallback | None = None) -> Fil
         for d in descriptors
     }
     return FileInfo(path, summary, _keys(first), tensors)
+
+
+def _read_headers(file: StrPath, reporter: Reporter) -> tuple[Path, list[Header]]:
+    """A legacy importance matrix has none."""
+    found = find(file, reporter)
+    if isinstance(found, HubFile):
+        if not found.is_cached:
+            headers = read_hub_headers(found)
+            if not holds_imatrix(join_shards(headers)):  # its summary needs its data
+                return headers[0].path, headers
+        found = found.fetch()
+    path = found if isinstance(found, Path) else locate_file(file, reporter)
+    if not is_gguf(path) and path.suffix.lower() != ".gguf":
+        return path, []
+    first = read_header(path)
+    # A later shard cannot be opened as a model, but its own header is still worth showing.
+    return path, [first] if first.metadata.optional("split.no", int) else read_shards(first)
 
 
 def _keys(header: Header) -> dict[str, KeyInfo]:
@@ -106,67 +142,6 @@ def _key(value: Value, offset: int) -> KeyInfo:
         inner = inner.data[0]
     data = value.data if value.item_type is ValueType.STRING else value.plain()  # strings stay undecoded
     return KeyInfo(value.type.name, tuple(item_types), data, offset)
-
-
-def _model_summary(model: Model, headers: Sequence[Header]) -> dict[str, Any]:
-    def scalar(key: str) -> Any:  # a mistyped key must not stop the one command that can show it
-        value = model.metadata.get(key)
-        return value.data if value and value.item_type is None else None
-
-    def length(key: str) -> int | None:
-        value = model.metadata.get(key)
-        return len(value.data) if value and value.item_type is not None else None
-
-    architecture, file_type = scalar("general.architecture"), scalar("general.file_type")
-    by_type: dict[str, dict[str, int]] = {}
-    for tensor in model.tensors.values():
-        totals = by_type.setdefault(tensor.type.name, {"tensors": 0, "parameters": 0, "size": 0})
-        for total, amount in (
-            ("tensors", 1),
-            ("parameters", tensor.weight_count),
-            ("size", tensor.byte_count),
-        ):
-            totals[total] += amount
-    vocabulary = {
-        "model": scalar("tokenizer.ggml.model"),
-        "pre": scalar("tokenizer.ggml.pre"),
-        "tokens": length("tokenizer.ggml.tokens"),
-        "merges": length("tokenizer.ggml.merges"),
-        "chat_template": "tokenizer.chat_template" in model.metadata,
-    }
-    provenance = {
-        key: scalar(PROVENANCE + key) for key in ("file", "dataset", "entries_count", "chunks_count")
-    }
-    return {
-        "kind": "model",
-        "name": scalar("general.name"),
-        "architecture": architecture,
-        "purpose": model.purpose,
-        "layers": scalar(f"{architecture}.block_count"),
-        "context_length": scalar(f"{architecture}.context_length"),
-        "file_type": file_type_name(file_type) if isinstance(file_type, int) else None,
-        "parameters": sum(tensor.weight_count for tensor in model.tensors.values()),
-        "size": sum(header.file_size for header in headers),
-        "bits_per_weight": bits_per_weight(model.tensors.values()),
-        "shards": len(headers),
-        "tensor_types": dict(sorted(by_type.items(), key=lambda item: -item[1]["size"])),
-        "vocabulary": vocabulary if vocabulary["tokens"] is not None else None,
-        "imatrix": provenance if any(provenance.values()) else None,
-    }
-
-
-def _imatrix_summary(matrix: Imatrix, path: Path, file_format: str) -> dict[str, Any]:
-    return {
-        "kind": "imatrix",
-        "format": file_format,
-        "size": path.stat().st_size,
-        "entries": len(matrix.entries),
-        "chunks": matrix.chunk_count,
-        "chunk_size": matrix.chunk_size if file_format == "gguf" else None,
-        "datasets": matrix.datasets,
-        "model_fingerprint": matrix.fingerprint,
-        "expert_coverage": (coverage := expert_coverage(matrix.token_counts)) and asdict(coverage),
-    }
 
 
 def _jsonable(value: Any) -> Any:

@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 import ggufkit
 from ggufkit.cli import options
+from ggufkit.cli.fitting import fit_lines
 from ggufkit.cli.report import PURPOSE_NOTES, shape_text
 from ggufkit.cli.terminal import columns, show, show_json, showing_events
 from ggufkit.runtime.units import human_count, human_size, plural
@@ -16,15 +17,28 @@ from ggufkit.runtime.units import human_count, human_size, plural
 if TYPE_CHECKING:
     from ggufkit.api.inspection import KeyInfo
 
+_FILE_HELP = "A GGUF model (a path or owner/repo:TYPE) or an importance matrix."
 _SHOWN_ITEMS = 4
 _SHOWN_CHARACTERS = 60
 _VOCABULARIES = {"llama": "SentencePiece", "gpt2": "BPE", "t5": "Unigram", "bert": "WordPiece"}
 
 
 def inspect(
-    file: Annotated[
-        str, Argument(metavar="FILE", help="A GGUF model or an importance matrix.", show_default=False)
-    ],
+    file: Annotated[str, Argument(metavar="FILE", help=_FILE_HELP, show_default=False)],
+    context: Annotated[
+        int | None,
+        Option(
+            "-c", "--ctx", metavar="N", help="Estimate the memory for N tokens; 0 for the trained context."
+        ),
+    ] = None,
+    vram: Annotated[
+        str | None, Option(metavar="SIZE", help="Find what fits a card of this size, such as 8GiB.")
+    ] = None,
+    cache_type: Annotated[str, Option(metavar="TYPE", help="Of the KV cache, such as q8_0.")] = "f16",
+    flash_attn: Annotated[bool, Option(help="Whether llama.cpp uses flash attention.")] = True,
+    slots: Annotated[
+        int, Option(metavar="N", help="Sequences that share the context. llama-server has 4.")
+    ] = 1,
     tensors: Annotated[bool, Option("--tensors", help="List every tensor.")] = False,
     as_json: options.Json = False,
     json_array: Annotated[
@@ -35,14 +49,23 @@ def inspect(
     data_alignment: Annotated[bool, Option("--data-alignment", hidden=True)] = False,
     quiet: options.Quiet = False,
 ) -> None:
-    """Describe a model or an importance matrix.
+    """Describe a model or an importance matrix, and tell whether a model fits a card.
 
     \b
     Example:
       gguf inspect SmolLM2-135M-Instruct-Q4_K_M.gguf --tensors
+      gguf inspect bartowski/Meta-Llama-3-8B-Instruct-GGUF:Q4_K_M --ctx 8192 --vram 8GiB
     """
     with showing_events(quiet) as on_event:
-        info = ggufkit.inspect_file(file, on_event=on_event)
+        info = ggufkit.inspect_file(
+            file,
+            context=context,
+            vram=vram,
+            cache_type=cache_type,
+            flash_attention=flash_attn,
+            slots=slots,
+            on_event=on_event,
+        )
     summary = info.summary
     if as_json:
         show_json(info.to_json(arrays=json_array, tensors=not no_tensors))
@@ -53,7 +76,9 @@ def inspect(
             str(info.path),
             *columns(_model_rows(summary) if summary["kind"] == "model" else _imatrix_rows(summary)),
         )
-        if info.metadata:
+        if "fit" in summary:  # the answer stays in view, without the long list of keys
+            show("", *fit_lines(summary["fit"]))
+        elif info.metadata:
             show("", "Metadata", *columns([_key_row(name, key) for name, key in info.metadata.items()]))
         if tensors:
             rows = [

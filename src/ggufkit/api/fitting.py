@@ -1,0 +1,101 @@
+"""Whether a model fits: the `fit` part of a summary."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+from ggufkit.fit.budget import largest_target, longest_context, place_weights, reserve_of
+from ggufkit.fit.buffers import RunOptions, buffers_for
+from ggufkit.fit.layers import decoder_of
+from ggufkit.format.header import Header, aligned
+from ggufkit.format.model import Model, TensorInfo, TensorType
+from ggufkit.quantize.recipe import is_quantizable
+from ggufkit.quantize.target import possible_sizes
+from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.progress import Reporter
+from ggufkit.runtime.units import parse_size
+
+_MODEST_CONTEXT = 4096
+_MOST_CONTEXT = 2**32 - 1
+_UNANSWERED = (
+    "kv_cache",
+    "recurrent_state",
+    "compute_buffer",
+    "total",
+    "fits",
+    "longest_context",
+    "target_size",
+)
+
+
+def _smallest_size(tensor: TensorInfo) -> int:
+    is_free = is_quantizable(tensor) and tensor.type is not TensorType.MXFP4
+    return min(possible_sizes(tensor).values()) if is_free else aligned(tensor.byte_count)
+
+
+@dataclass(frozen=True)
+class FitQuestion:
+    context: int | None
+    vram: int | None
+    options: RunOptions
+
+    @classmethod
+    def of(
+        cls, context: int | None, vram: int | str | None, cache_type: str, flash_attention: bool, slots: int
+    ) -> Self | None:
+        """None if nothing is asked."""
+        options = RunOptions(cache_type.strip().lower(), flash_attention, slots)
+        if context is None and vram is None:
+            if options != RunOptions():
+                raise GgufkitError(
+                    "--cache-type, --no-flash-attn and --slots need --ctx or --vram.", usage=True
+                )
+            return None
+        if context is not None and not 0 <= context <= _MOST_CONTEXT:
+            raise GgufkitError(f"--ctx must be from 0 to {_MOST_CONTEXT:,}, not {context:,}.", usage=True)
+        size = parse_size(vram) if isinstance(vram, str) else vram
+        if size is not None and size < 1 << 20:
+            raise GgufkitError(
+                f"--vram {vram} is only {size:,} bytes.", "Give a unit, as in 8GiB.", usage=True
+            )
+        return cls(context, size, options)
+
+    def answer(self, model: Model, header: Header, reporter: Reporter) -> dict[str, Any]:
+        if header.metadata.optional("split.no", int):
+            raise GgufkitError(
+                f"{header.path} is not the first shard of its set, which --ctx and --vram need."
+            )
+        if not model.tensors:
+            raise GgufkitError(f"{header.path} holds no tensors, so there is nothing to fit.")
+        weights = place_weights(model)
+        fit = {
+            "context": self.context,
+            **asdict(self.options),
+            "weights_on_card": weights.on_card,
+            "weights_on_cpu": weights.on_cpu,
+            "vram": self.vram,
+            "reserve": self.vram and reserve_of(self.vram),
+            **dict.fromkeys((*_UNANSWERED, "unknown")),
+        }
+        try:
+            decoder = decoder_of(model)
+        except GgufkitError as error:
+            return fit | {"unknown": error.message}
+        trained = decoder.trained_context
+        context = self.context or trained
+        if context > trained:
+            reporter.warn(f"The model was trained for {trained:,} tokens, fewer than --ctx {context}.")
+        if self.vram:
+            usable = self.vram - reserve_of(self.vram)
+            fit["longest_context"] = longest = longest_context(
+                decoder, usable - weights.on_card, self.options
+            )
+            if self.context is None:
+                context = longest or min(trained, _MODEST_CONTEXT)
+        buffers = buffers_for(decoder, context, self.options)
+        fit |= {"context": context, **asdict(buffers), "total": weights.on_card + buffers.total}
+        if self.vram:
+            fit["fits"] = weights.on_card + buffers.total <= usable
+            fit["target_size"] = largest_target(
+                model, usable - buffers.total, header.data_start, _smallest_size
+            )
+        return fit

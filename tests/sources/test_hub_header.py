@@ -1,0 +1,79 @@
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gguf import GGUFWriter
+
+ID = "someone/Tiny-GGUF"
+MIB = 1 << 20
+
+
+@pytest.fixture(scope="module")
+def long_header(tmp_path_factory):
+    """Written by the gguf package: a header of 3 MiB, and 16 MiB of data."""
+    path = tmp_path_factory.mktemp("published") / "T-F32.gguf"
+    writer = GGUFWriter(path, "llama")
+    writer.add_token_list([f"{n:0100}" for n in range(30_000)])
+    writer.add_tensor("token_embd.weight", np.zeros((4096, 1024), np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def described(gguf, file, *options):
+    document = gguf("inspect", file, "--json", "--json-array", *options).json
+    return document.pop("filename"), document
+
+
+def test_only_the_header_is_fetched(gguf, hub, long_header):
+    hub.publish(ID, long_header.parent)
+    assert described(gguf, f"{ID}:F32") == (f"{ID}/T-F32.gguf", described(gguf, long_header)[1])
+    assert [part[1:] for part in hub.ranges] == [(0, MIB), (MIB, 2 * MIB), (2 * MIB, 4 * MIB)]
+    assert hub.sent == []
+
+
+def test_a_mirror_that_ignores_ranges(gguf, hub, long_header):
+    hub.publish(ID, long_header.parent)
+    hub.serves_ranges = False
+    assert described(gguf, f"{ID}:F32")[1] == described(gguf, long_header)[1]
+
+
+def test_a_split_set(gguf, hub, llama, tiny_gguf):
+    Path("repo/F32").mkdir(parents=True)
+    llama.run("llama-gguf-split", "--split-max-tensors", 8, tiny_gguf, "repo/F32/T-F32")
+    first, second, _ = sorted(Path("repo/F32").iterdir())
+    hub.publish(ID, "repo")
+    here = described(gguf, first, "--ctx", 512)[1]
+    assert here["summary"]["shards"] == 3 and here["summary"]["fit"]["kv_cache"]
+    assert described(gguf, f"{ID}:F32", "--ctx", 512)[1] == here
+    assert hub.sent == []
+    second.unlink()
+    hub.publish(ID, "repo")
+    assert gguf("inspect", f"{ID}:F32").failed_with("Missing", second.name)
+
+
+def test_a_gated_file_needs_the_token(gguf, hub, tiny_gguf, monkeypatch):
+    hub.publish(ID, extra={"T-F32.gguf": tiny_gguf.read_bytes()}, access="gated")
+    assert gguf("inspect", f"{ID}:F32").failed_with("gated", "not logged in")
+    monkeypatch.setenv("HF_TOKEN", hub.TOKEN)
+    assert gguf("inspect", f"{ID}:F32").status == 0
+
+
+def test_damaged_files(gguf, hub, tiny_gguf, monkeypatch):
+    whole = tiny_gguf.read_bytes()
+    long_key = whole[:24] + struct.pack("<Q", 3 * MIB) + whole[32:]
+    files = {"empty": b"", "cut short": whole[:-100], "not a GGUF": b"<html>", "too long": long_key}
+    hub.publish(ID, extra={f"T-{n}.gguf": data for n, data in enumerate(files.values())})
+    monkeypatch.setattr("ggufkit.sources.hub_header._MOST_BYTES", 2 * MIB)
+    for n, cause in enumerate(files):
+        assert gguf("inspect", f"{ID}:{n}").failed_with(f"{ID}/T-{n}.gguf", cause)
+    assert max(stop for _, _, stop in hub.ranges) == MIB
+
+
+def test_an_importance_matrix_is_downloaded(gguf, hub, llama, tiny_gguf, text_file):
+    llama.run("llama-imatrix", "-m", tiny_gguf, "-f", text_file, "-o", "m.gguf", "-c", 64, "--chunks", 2)
+    hub.publish(ID, extra={"T-imatrix.gguf": Path("m.gguf").read_bytes()})
+    assert described(gguf, f"{ID}:imatrix")[1] == described(gguf, "m.gguf")[1]
