@@ -1,7 +1,8 @@
-"""Carrying out a plan: stream each tensor through its encoder on all cores, then read the file back."""
+"""Carrying out plans: stream each tensor through its encoders on all cores, then read the files back."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,13 +11,13 @@ from ggufkit.format.model import Bytes, Floats, Model, Tensor, TensorType, decod
 from ggufkit.format.rules import model_problems
 from ggufkit.format.writer import Writer
 from ggufkit.quantize.encoding import Encoded, encode_rows
-from ggufkit.quantize.plan import Choice, Plan
+from ggufkit.quantize.plan import Plan
 from ggufkit.runtime.output import Output
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.threads import in_order
 
 # Large enough to hide Python's share of a job, small enough to stay in the processor's cache.
-_JOB_WEIGHTS = 1 << 20
+JOB_WEIGHTS = 1 << 20
 _CAST_JOB_WEIGHTS = 1 << 22  # casts and copies are so quick that handing jobs over would dominate
 _SAMPLE_ROWS = 2
 
@@ -26,7 +27,7 @@ Importance = Mapping[str, Floats]  # [expert, column], by tensor name
 @dataclass(frozen=True)
 class _Job:
     source: Tensor
-    target: TensorType
+    takers: Mapping[TensorType, Sequence["PlanWriter"]]
     start: int
     stop: int
     importance: Floats | None
@@ -49,18 +50,6 @@ class _Sample:
         return bool((np.abs(decode(stored, tensor.type) - self.intended) <= tolerance).all())
 
 
-def _jobs(choices: Iterable[Choice], importance: Importance) -> Iterator[_Job]:
-    for choice in choices:
-        source, columns = choice.source, importance.get(choice.source.name)
-        ranges = list(source.row_ranges(_JOB_WEIGHTS if choice.is_quantized else _CAST_JOB_WEIGHTS))
-        for index, (start, stop) in enumerate(ranges):
-            expert = start * source.matrix_count // source.row_count
-            sampled = index in (0, len(ranges) // 2, len(ranges) - 1)
-            yield _Job(
-                source, choice.type, start, stop, None if columns is None else columns[expert], sampled
-            )
-
-
 class PlanWriter:
     """Takes tensors that were encoded elsewhere, and gives the rest to the plain encoders."""
 
@@ -80,16 +69,10 @@ class PlanWriter:
         return self._writer.written(name)
 
     def finish(self, importance: Importance, threads: int, reporter: Reporter, task: str) -> None:
-        def run(job: _Job) -> int:
-            stored = job.source.read(job.start, job.stop)
-            encoded = encode_rows(job.source, stored, job.target, job.importance, _SAMPLE_ROWS * job.sampled)
-            self.put(job.source.name, job.start, encoded)
-            return (job.stop - job.start) * job.source.row_length
+        _encode_waiting([self], importance, threads, reporter, task)
+        self.commit()
 
-        advance = reporter.task(task, sum(choice.source.weight_count for choice in self.waiting.values()))
-        with ThreadPoolExecutor(threads) as pool:
-            for weights in in_order(pool, run, _jobs(self.waiting.values(), importance), ahead=4 * threads):
-                advance(weights)
+    def commit(self) -> None:
         self._writer.commit(self._problems)
 
     def _problems(self, written: Model) -> list[str]:
@@ -98,8 +81,46 @@ class PlanWriter:
         return model_problems(written.metadata, written.tensors.values()) + unreadable[:5]
 
 
-def write_plan(
-    plan: Plan, importance: Importance, output: Output, threads: int, reporter: Reporter, task: str
+def _jobs(writers: Sequence[PlanWriter], importance: Importance) -> Iterator[_Job]:
+    for name, first in writers[0].waiting.items():
+        source, columns = first.source, importance.get(name)
+        takers: dict[TensorType, list[PlanWriter]] = {}
+        for writer in writers:
+            takers.setdefault(writer.waiting[name].type, []).append(writer)
+        is_quick = len(writers) == 1 and not first.is_quantized
+        ranges = list(source.row_ranges(_CAST_JOB_WEIGHTS if is_quick else JOB_WEIGHTS))
+        for index, (start, stop) in enumerate(ranges):
+            expert = start * source.matrix_count // source.row_count
+            sampled = index in (0, len(ranges) // 2, len(ranges) - 1)
+            yield _Job(source, takers, start, stop, None if columns is None else columns[expert], sampled)
+
+
+def _run(job: _Job) -> int:
+    stored = job.source.read(job.start, job.stop)
+    for kind, writers in job.takers.items():
+        encoded = encode_rows(job.source, stored, kind, job.importance, _SAMPLE_ROWS * job.sampled)
+        for writer in writers:
+            writer.put(job.source.name, job.start, encoded)
+    return (job.stop - job.start) * job.source.row_length
+
+
+def _encode_waiting(
+    writers: Sequence[PlanWriter], importance: Importance, threads: int, reporter: Reporter, task: str
 ) -> None:
-    with Writer(output, plan.layout) as writer:
-        PlanWriter(plan, writer).finish(importance, threads, reporter, task)
+    advance = reporter.task(task, sum(choice.source.weight_count for choice in writers[0].waiting.values()))
+    with ThreadPoolExecutor(threads) as pool:
+        for weights in in_order(pool, _run, _jobs(writers, importance), ahead=4 * threads):
+            advance(weights)
+
+
+def write_plans(
+    plans: Sequence[tuple[Plan, Output]], importance: Importance, threads: int, reporter: Reporter, task: str
+) -> None:
+    """Plans of one model. Each tensor is read once, and encoded once for each type that they give it."""
+    with ExitStack() as files:
+        writers = [
+            PlanWriter(plan, files.enter_context(Writer(output, plan.layout))) for plan, output in plans
+        ]
+        _encode_waiting(writers, importance, threads, reporter, task)
+        for writer in writers:
+            writer.commit()

@@ -8,10 +8,11 @@ from functools import cached_property
 
 from gguf import GGML_QUANT_VERSION
 
+from ggufkit.format.layout import Layout
 from ggufkit.format.metadata import Metadata, Value, u32
 from ggufkit.format.model import FLOAT_TYPES, Model, Tensor, TensorInfo, TensorType, bits_per_weight
 from ggufkit.format.rules import is_half_norm, is_language_model, model_problems
-from ggufkit.format.writer import Layout
+from ggufkit.format.shards import Split
 from ggufkit.quantize.encoding import WRITABLE_TYPES
 from ggufkit.quantize.overrides import Overrides
 from ggufkit.quantize.presets import PRESETS, Preset
@@ -46,13 +47,14 @@ class Plan:
     preset: Preset
     metadata: Metadata
     choices: tuple[Choice, ...]
+    split: Split | None = None
 
     @cached_property
     def layout(self) -> Layout:
-        return Layout(self.metadata, (choice.target for choice in self.choices))
+        return Layout(self.metadata, (choice.target for choice in self.choices), self.split)
 
     def with_keys(self, keys: Mapping[str, Value]) -> "Plan":
-        return Plan(self.preset, Metadata({**self.metadata, **keys}), self.choices)
+        return replace(self, metadata=Metadata({**self.metadata, **keys}))
 
     def relabelled(self) -> "Plan":
         """Labelled as a preset of the type that holds the most weights."""
@@ -174,7 +176,8 @@ def _check_rules(model: Model, preset: Preset, overrides: Overrides, reporter: R
         )
 
 
-def report_fallbacks(choices: tuple[Choice, ...], reporter: Reporter) -> None:
+def report_fallbacks(plan: Plan, reporter: Reporter) -> None:
+    choices = plan.choices
     if not (narrow := [choice for choice in choices if choice.wanted is not None]):
         return
     lengths = sorted({choice.source.row_length for choice in narrow})
@@ -183,7 +186,8 @@ def report_fallbacks(choices: tuple[Choice, ...], reporter: Reporter) -> None:
     )
     block = 32 if any(length % 32 for length in lengths) else 256
     reporter.note(
-        f"The file will take {bits_per_weight(choice.target for choice in choices):.2f} bits a weight: "
+        f"The {plan.preset.name} file will take "
+        f"{bits_per_weight(choice.target for choice in choices):.2f} bits a weight: "
         f"rows of {listing(list(map(str, lengths)))} are not a multiple of {block}, "
         f"so {len(narrow):,} tensors use a fallback type ({', '.join(swaps)})."
     )

@@ -1,4 +1,4 @@
-"""A size that the whole file must not exceed, and the types that a tensor may take to meet it."""
+"""A size that the file, or all its shards, must not exceed, and the types that a tensor may take."""
 
 import math
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ class Target:
             for choice in plan.choices
             if choice.is_free
         )
-        return self.size - (plan.layout.file_size - saved)
+        return self.size - (plan.layout.size_bound - saved)
 
     def require_reachable(self, plan: Plan) -> None:
         if (spare := self.spare_bytes(plan)) < 0:

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from ggufkit.api.importance import compute_imatrix
     from ggufkit.api.inspection import FileInfo, inspect_file
     from ggufkit.api.quantization import quantize_model
-    from ggufkit.api.results import ImatrixFile, ModelFile
+    from ggufkit.api.results import ImatrixFile, ModelFile, Shard
+    from ggufkit.api.splitting import merge_shards, split_file
     from ggufkit.api.verification import Verification, verify_file
     from ggufkit.api.vocabulary import Token, edit_file, tokenize_text
     from ggufkit.runtime.checks import Check
@@ -32,6 +33,7 @@ __all__ = [
     "ModelFile",
     "Note",
     "Progress",
+    "Shard",
     "Token",
     "Verification",
     "VocabOptions",
@@ -40,7 +42,9 @@ __all__ = [
     "edit_file",
     "evaluate_files",
     "inspect_file",
+    "merge_shards",
     "quantize_model",
+    "split_file",
     "tokenize_text",
     "verify_file",
 ]
@@ -57,6 +61,7 @@ _HOMES = {
     "ModelFile": "api.results",
     "Note": "runtime.progress",
     "Progress": "runtime.progress",
+    "Shard": "api.results",
     "Token": "api.vocabulary",
     "Verification": "api.verification",
     "VocabOptions": "vocab.options",
@@ -65,7 +70,9 @@ _HOMES = {
     "edit_file": "api.vocabulary",
     "evaluate_files": "api.evaluation",
     "inspect_file": "api.inspection",
+    "merge_shards": "api.splitting",
     "quantize_model": "api.quantization",
+    "split_file": "api.splitting",
     "tokenize_text": "api.vocabulary",
     "verify_file": "api.verification",
 }

@@ -10,10 +10,11 @@ from gguf import GGUFReader, GGUFWriter
 from fixtures.readers import bytes_of, metadata_of
 from fixtures.shapes import settings, write_gguf
 from ggufkit import GgufkitError
+from ggufkit.format.layout import Layout
 from ggufkit.format.metadata import NUMBER_FORMATS, Metadata, Value, numbers, string, strings
 from ggufkit.format.model import BLOCK_SIZES, Model, TensorInfo, TensorType, array_tensor
 from ggufkit.format.reader import read_model
-from ggufkit.format.writer import Layout, Writer, write_unchanged
+from ggufkit.format.writer import Writer, write_unchanged
 from ggufkit.runtime.output import Output
 
 MATRIX = np.arange(3 * 5 * 7, dtype=np.float32).reshape(3, 5, 7)

@@ -93,5 +93,5 @@ class Aim:
 
     def room(self, model: Model, plan: Plan) -> int:
         """The most that the file can take."""
-        whole = len(plan.layout.header) + sum(tensor.byte_count for tensor in model.tensors.values())
+        whole = len(plan.layout.unsplit.header) + sum(tensor.byte_count for tensor in model.tensors.values())
         return min(target.size, whole) if (target := self.target(model)) else plan.layout.file_size

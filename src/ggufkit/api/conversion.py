@@ -1,13 +1,15 @@
 """Converting a checkpoint to a GGUF file."""
 
 from collections import Counter
+from dataclasses import replace
 
 from ggufkit.api.naming import Destination
 from ggufkit.api.opening import StrPath, open_model
 from ggufkit.api.results import ModelFile, describe_plan
+from ggufkit.api.splitting import report_split, require_room_for_keys, split_of
 from ggufkit.format.model import Model, TensorType
 from ggufkit.quantize.overrides import Overrides
-from ggufkit.quantize.pipeline import write_plan
+from ggufkit.quantize.pipeline import write_plans
 from ggufkit.quantize.plan import make_plan, report_fallbacks
 from ggufkit.quantize.presets import PRESETS
 from ggufkit.runtime.errors import GgufkitError
@@ -25,6 +27,9 @@ def convert_model(
     outtype: str = "auto",
     vocab_only: bool = False,
     model_name: str | None = None,
+    split_max_size: int | str | None = None,
+    split_max_tensors: int | None = None,
+    no_tensor_first_split: bool = False,
     vocabulary: VocabOptions | None = None,
     revision: str | None = None,
     base: StrPath | None = None,
@@ -41,6 +46,7 @@ def convert_model(
         hint = f"Choose one of {', '.join(_OUTTYPES)}. `gguf quantize` writes the smaller types."
         raise GgufkitError(f"Unknown output type {outtype!r}.", hint, usage=True)
     reporter, threads = Reporter(on_event), thread_count(threads)
+    split = split_of(split_max_size, split_max_tensors, no_tensor_first_split)
     destination = Destination(output, [model], force, dry_run)
     source = open_model(
         model,
@@ -52,11 +58,14 @@ def convert_model(
         vocab_only=vocab_only,
     )
     preset = PRESETS[_sixteen_bit_type(source).name if outtype.lower() == "auto" else outtype.upper()]
-    plan = make_plan(source, preset, Overrides(pure=True), False, reporter)
-    report_fallbacks(plan.choices, reporter)
-    target = destination.output(source, "vocab" if vocab_only else preset.name, plan.layout.file_size)
+    plan = replace(make_plan(source, preset, Overrides(pure=True), False, reporter), split=split)
+    require_room_for_keys(plan.layout)
+    report_fallbacks(plan, reporter)
+    label = "vocab" if vocab_only else preset.name
+    target = destination.output(source, label, plan.layout.file_size, split=split)
+    report_split(plan.layout, target, reporter)
     if not dry_run:
-        write_plan(plan, {}, target, threads, reporter, f"Converting to {preset.name}")
+        write_plans([(plan, target)], {}, threads, reporter, f"Converting to {preset.name}")
     return describe_plan(plan, target.path, written=not dry_run)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ggufkit.api.opening import StrPath
 from ggufkit.format.model import Model
+from ggufkit.format.shards import Split, check_output
 from ggufkit.runtime.output import Output
 
 _LONGEST_STEM = 60  # characters, which stay under the file systems' 255 bytes in any script
@@ -21,20 +22,31 @@ def conventional_stem(model: Model) -> str:
     return re.sub(r"[^\w.+]+", "-", name).strip("-.")[:_LONGEST_STEM] or "model"
 
 
+def names_a_folder(given: StrPath) -> bool:
+    return os.fspath(given).endswith(("/", os.sep)) or os.path.isdir(Path(given).expanduser())  # noqa: PTH112 (never raises)
+
+
 class Destination:
     """A file, a folder, or nothing for the current folder. It is checked at once as far as it can be."""
 
     def __init__(self, given: StrPath | None, inputs: Sequence[StrPath], force: bool, dry_run: bool) -> None:
         text = "." if given is None else os.fspath(given)
         self._path = Path(text).expanduser()
-        self._is_folder = text.endswith(("/", os.sep)) or os.path.isdir(self._path)  # noqa: PTH112 (never raises)
+        self._is_folder = names_a_folder(text)
         self._inputs = [Path(source).expanduser() for source in inputs]
         self._force = force
         self._dry_run = dry_run
         if not dry_run and not self._is_folder and "{" not in text:
             Output(self._path, self._inputs, force).check()
 
-    def output(self, model: Model | None, label: str, size: int = 0, suffix: str = ".gguf") -> Output:
+    def output(
+        self,
+        model: Model | None,
+        label: str,
+        size: int = 0,
+        suffix: str = ".gguf",
+        split: Split | None = None,
+    ) -> Output:
         """`label` ends a default name, and fills convert_hf_to_gguf.py's {ftype} in a given one."""
         if self._is_folder:
             path = self._path / (
@@ -45,5 +57,5 @@ class Destination:
             path = self._path.with_name(re.sub(r"\{(FTYPE|OUTTYPE)\}", label.upper(), name))
         output = Output(path, [*self._inputs, *(model.files if model else ())], self._force)
         if not self._dry_run:
-            output.check(size)
+            check_output(output, split, size)
         return output

@@ -1,34 +1,19 @@
 """Quantizing a model, with an importance matrix that is given or computed on the way."""
 
-import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
-from ggufkit.api.aim import Aim
-from ggufkit.api.calibration import Calibration, CalibrationRun
+from ggufkit.api.calibration import Calibration
 from ggufkit.api.naming import Destination
-from ggufkit.api.opening import StrPath, open_model
+from ggufkit.api.opening import StrPath
+from ggufkit.api.quantizer import Quantizer
+from ggufkit.api.request import Request
 from ggufkit.api.results import ModelFile, describe_plan
-from ggufkit.format.metadata import string
-from ggufkit.imatrix.coverage import report_coverage
-from ggufkit.imatrix.files import read_imatrix
-from ggufkit.imatrix.matching import check_belongs, importance_for
-from ggufkit.imatrix.matrix import Imatrix
-from ggufkit.imatrix.provenance import CALIBRATED, provenance_keys
-from ggufkit.quantize.overrides import Overrides, parse_key_overrides, parse_type_rule
-from ggufkit.quantize.pipeline import Importance, write_plan
-from ggufkit.quantize.plan import EFFORT_KEY, Plan, make_plan, report_fallbacks
-from ggufkit.quantize.presets import find_tensor_type
-from ggufkit.runtime.errors import GgufkitError, file_errors, listing
-from ggufkit.runtime.output import Output, PendingFile
+from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.output import Output, write_whole
 from ggufkit.runtime.progress import EventCallback, Reporter
-from ggufkit.runtime.text import read_text
-from ggufkit.runtime.threads import thread_count
-from ggufkit.runtime.units import plural
 from ggufkit.vocab.options import VocabOptions
-
-_LAYER_TENSOR = re.compile(r"(^|\.)blk\.")
 
 
 def quantize_model(
@@ -55,6 +40,8 @@ def quantize_model(
     leave_output_tensor: bool = False,
     allow_requantize: bool = False,
     override_kv: Sequence[str] = (),
+    split_max_size: int | str | None = None,
+    keep_split: bool = False,
     vocabulary: VocabOptions | None = None,
     revision: str | None = None,
     base: StrPath | None = None,
@@ -66,92 +53,27 @@ def quantize_model(
     """Write `model` in a preset such as "Q4_K_M". llama-quantize's options mean what they mean there.
 
     Effort "best" compensates rounding errors. A target, in bytes, as "4.5G" or in bits a weight, bounds
-    the whole file and has each tensor's type chosen by measurement. Both imply `calibrate`.
+    the sum of all shards and has each tensor's type chosen by measurement. Both imply `calibrate`.
     """
-    reporter, threads = Reporter(on_event), thread_count(threads)
-    aim = Aim.of(file_type, effort, target_size, target_bpw)
-    aim.refuse_conflicts(imatrix=bool(imatrix), selects=bool(include_weights or exclude_weights), pure=pure)
-    preset, calibrate = aim.preset, calibrate or aim.measures
-    weighted = bool(imatrix or calibrate)
-    if imatrix and calibrate:
-        raise GgufkitError(
-            "--imatrix and --calibrate cannot be used together.",
-            "To add text to a matrix, use `gguf imatrix --in-file`.",
-            usage=True,
-        )
-    if include_weights and exclude_weights:
-        raise GgufkitError("--include-weights and --exclude-weights cannot be used together.", usage=True)
-    if preset.name == "Q2_K_S" and not weighted and not dry_run:
-        raise GgufkitError("Q2_K_S needs an importance matrix.", "Add --calibrate, or --imatrix FILE.")
-    filed_rules = [
-        rule for file in tensor_type_files for rule in read_text(Path(file).expanduser(), reporter).split()
-    ]
-    overrides = Overrides(
-        pure=pure,
-        rules=[parse_type_rule(rule) for rule in (*tensor_types, *filed_rules)],
-        output_type=find_tensor_type(output_tensor_type) if output_tensor_type else None,
-        embedding_type=find_tensor_type(token_embedding_type) if token_embedding_type else None,
-        leave_output=leave_output_tensor,
-        allow_requantize=allow_requantize,
-    )
-    options = calibrate if isinstance(calibrate, Calibration) else Calibration()
-    inputs = [model, *options.files, *tensor_type_files, *([imatrix] if imatrix else [])]
-    destination = Destination(output, inputs, force, dry_run)
-    plan_file = (
-        Output(Path(save_plan).expanduser(), [Path(p).expanduser() for p in inputs], force)
-        if save_plan
-        else None
-    )
+    arguments = locals()
+    request = Request(**{field.name: arguments[field.name] for field in fields(Request)})
+    aim = request.aim(file_type)
+    destination = Destination(output, request.inputs, force, dry_run)
+    plan_file = Output(Path(save_plan).expanduser(), request.inputs, force) if save_plan else None
     if plan_file:
         plan_file.check()
-    matrix = read_imatrix(Path(imatrix).expanduser()) if imatrix else None
-    run = CalibrationRun(options, threads, reporter) if calibrate else None
-
-    source = open_model(model, reporter, revision=revision, base=base, vocabulary=vocabulary)
-    if matrix and imatrix:
-        check_belongs(matrix, Path(imatrix), source, allow_other_imatrix)
-    overrides = replace(overrides, keys=parse_key_overrides(override_kv, source.metadata))
-    plan = make_plan(source, preset, overrides, weighted, reporter)
-    if preset.is_quantized:
-        plan = plan.with_keys({EFFORT_KEY: string(aim.effort)} | overrides.keys)
-    if not (target := aim.target(source)):
-        report_fallbacks(plan.choices, reporter)
-    file = destination.output(source, aim.label(source), aim.room(source, plan))
+    quantizer = Quantizer(request, aim, Reporter(on_event))
+    order = quantizer.order(aim, destination)
     if plan_file:
-        plan_file = _apart_from(plan_file, file)
+        plan_file = _apart_from(plan_file, order.output)
 
-    if run and aim.measures:
-        text = run.prepare(source, whole_shipped_text=aim.compensates)
-
-        from ggufkit.api.measured import MeasuredRun  # imports torch
-
-        work = _folder(work_dir) if work_dir else file.path.parent
-        cache = _folder(cache_dir) if cache_dir else None
-        measured = MeasuredRun(text, aim.compensates, target, overrides.keys, work, cache, threads, reporter)
-        plan = measured.run(plan, None if dry_run else file)
+    if aim.measures:
+        plan = quantizer.write_measured(order, cache_dir)
     else:
-        if matrix := run.run(source, dry_run=dry_run) if run else matrix:
-            matrix = _selected(matrix, include_weights, exclude_weights)
-            keys = provenance_keys(matrix, str(imatrix or CALIBRATED), len(matrix.entries))
-            plan = plan.with_keys(keys | overrides.keys)
-        if not dry_run:
-            importance = importance_for(matrix, source) if matrix else {}
-            if matrix and not include_weights and not exclude_weights:
-                report_coverage(matrix.token_counts, reporter)
-                _warn_of_unweighted(plan, importance, reporter)
-            write_plan(plan, importance, file, threads, reporter, f"Quantizing to {preset.name}")
+        (plan,) = quantizer.write_plainly([order], quantizer.matrix())
     if plan_file:
-        with PendingFile(plan_file) as pending:
-            pending.write_at(0, plan.as_rules().encode())
-            pending.commit()
-    return describe_plan(plan, file.path, written=not dry_run)
-
-
-def _folder(name: StrPath) -> Path:
-    folder = Path(name).expanduser()
-    with file_errors("keep working data in", folder):
-        folder.mkdir(parents=True, exist_ok=True)
-    return folder
+        write_whole(plan_file, plan.as_rules().encode())
+    return describe_plan(plan, order.output.path, written=not dry_run)
 
 
 def _apart_from(plan_file: Output, file: Output) -> Output:
@@ -160,27 +82,3 @@ def _apart_from(plan_file: Output, file: Output) -> Output:
     plan_file = replace(plan_file, inputs=file.inputs)
     plan_file.check()
     return plan_file
-
-
-def _selected(matrix: Imatrix, include: Sequence[str], exclude: Sequence[str]) -> Imatrix:
-    entries = {
-        name: entry
-        for name, entry in matrix.entries.items()
-        if (not include or any(part in name for part in include))
-        and not any(part in name for part in exclude)
-    }
-    if matrix.entries and not entries:
-        option = "--include-weights" if include else "--exclude-weights"
-        raise GgufkitError(
-            f"{option} {listing([*include, *exclude])} leaves no entry of the importance matrix."
-        )
-    return replace(matrix, entries=entries)
-
-
-def _warn_of_unweighted(plan: Plan, importance: Importance, reporter: Reporter) -> None:
-    names = [choice.source.name for choice in plan.choices if choice.is_quantized]
-    if unweighted := [name for name in names if name not in importance and _LAYER_TENSOR.search(name)]:
-        reporter.warn(
-            f"The importance matrix has no entry for {plural(len(unweighted), 'tensor')}, "
-            f"which will be quantized without one: {listing(unweighted)}."
-        )

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from ggufkit.format.layout import Layout
 from ggufkit.format.model import Model, bits_per_weight
 from ggufkit.quantize.plan import Plan
 
@@ -18,8 +19,20 @@ class PlannedTensor:
 
 
 @dataclass(frozen=True)
+class Shard:
+    """One file of a model. `size` is in bytes."""
+
+    path: Path
+    size: int
+    tensor_count: int
+
+
+@dataclass(frozen=True)
 class ModelFile:
-    """A model that was written or, after a dry run, would be. `size` is in bytes."""
+    """A model that was written or, after a dry run, would be.
+
+    `path` is the file to open, and `size` the bytes of all `shards`. A model that is not split has one.
+    """
 
     path: Path
     written: bool
@@ -30,6 +43,7 @@ class ModelFile:
     purpose: str  # decoder, encoder-decoder or embedding
     has_chat_template: bool
     tensors: tuple[PlannedTensor, ...]
+    shards: tuple[Shard, ...]
 
 
 @dataclass(frozen=True)
@@ -45,10 +59,18 @@ class ImatrixFile:
     datasets: tuple[str, ...]
 
 
+def describe_shards(layout: Layout, path: Path) -> tuple[Shard, ...]:
+    return tuple(
+        Shard(shard, file.size, len(file.positions))
+        for shard, file in zip(layout.paths(path), layout.files, strict=True)
+    )
+
+
 def describe_plan(plan: Plan, path: Path, written: bool) -> ModelFile:
     targets = [choice.target for choice in plan.choices]
+    shards = describe_shards(plan.layout, path)
     return ModelFile(
-        path=path,
+        path=shards[0].path,
         written=written,
         file_type=plan.preset.name,
         size=plan.layout.file_size,
@@ -67,4 +89,5 @@ def describe_plan(plan: Plan, path: Path, written: bool) -> ModelFile:
             )
             for choice, target in zip(plan.choices, targets, strict=True)
         ),
+        shards=shards,
     )

@@ -15,6 +15,7 @@ from ggufkit.cli.imatrix import imatrix
 from ggufkit.cli.inspect import inspect
 from ggufkit.cli.pasted import PastedCommand
 from ggufkit.cli.quantize import quantize
+from ggufkit.cli.split import merge, split
 from ggufkit.cli.terminal import show_error
 from ggufkit.cli.tokenize import tokenize
 from ggufkit.cli.verify import verify
@@ -26,7 +27,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (quantize, convert, imatrix, inspect, verify, evaluate, tokenize, edit):
+for command in (quantize, convert, imatrix, inspect, verify, evaluate, tokenize, edit, split, merge):
     app.command("eval" if command is evaluate else None, cls=PastedCommand)(command)
 
 

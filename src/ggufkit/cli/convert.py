@@ -29,6 +29,9 @@ def convert(
     model_name: Annotated[
         str | None, Option(metavar="NAME", help="The name to record. [default: the folder's]")
     ] = None,
+    split_max_size: options.SplitMaxSize = None,
+    split_max_tensors: options.SplitMaxTensors = None,
+    no_tensor_first_split: options.NoTensorFirstSplit = False,
     vocab_type: options.VocabType = None,
     pre: options.Pre = None,
     allow_mismatch: options.AllowMismatch = False,
@@ -59,6 +62,9 @@ def convert(
             outtype=outtype,
             vocab_only=vocab_only,
             model_name=model_name,
+            split_max_size=split_max_size,
+            split_max_tensors=split_max_tensors,
+            no_tensor_first_split=no_tensor_first_split,
             vocabulary=ggufkit.VocabOptions(vocab_type, pre, allow_mismatch),
             revision=revision,
             base=base,

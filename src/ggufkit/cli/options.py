@@ -4,6 +4,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from ggufkit.runtime.errors import GgufkitError
+
 MODEL_HELP = (
     "A checkpoint or LoRA adapter (a folder or a Hub id), or a GGUF file (a path or owner/repo:TYPE)."
 )
@@ -26,6 +28,16 @@ DryRun = Annotated[bool, Option("--dry-run", help="Show what would be written, a
 Force = Annotated[bool, Option("--force", help="Replace the output if it exists.")]
 Quiet = Annotated[bool, Option("-q", "--quiet", help="No progress or notes; warnings and errors only.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+SplitMaxSize = Annotated[
+    str | None, Option("--split-max-size", metavar="SIZE", help="Write shards of at most 500M, 48G or 4GiB.")
+]
+SplitMaxTensors = Annotated[
+    int | None, Option("--split-max-tensors", metavar="N", help="Write shards of at most N tensors.")
+]
+NoTensorFirstSplit = Annotated[
+    bool, Option("--no-tensor-first-split", help="Put only the metadata in the first shard.")
+]
 
 TextFiles = Annotated[
     list[str] | None,
@@ -67,3 +79,9 @@ AllowMismatch = Annotated[
         "--allow-tokenizer-mismatch", help="Go on although llama.cpp will read other tokens than the source."
     ),
 ]
+
+
+def one_output(positional: str | None, option: str | None) -> str | None:
+    if positional and option:
+        raise GgufkitError(f"Two outputs were given: {positional} and {option}.", usage=True)
+    return positional or option

@@ -29,8 +29,8 @@ class Flag:
 
 _ON_CPU = "calibration runs on the CPU"
 _OWN_PASS = "it tunes llama.cpp's runtime, which is not used here"
+_IMPLIED = "the command already says so"
 _NO_LOG = "there is no log to configure"
-_ONE_FILE = "the output is always one file; split it afterwards with llama-gguf-split"
 _FROM_FILE = "the model runs as its file describes it"
 
 # fmt: off
@@ -43,8 +43,6 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
         Flag("--sentence-transformers-dense-modules --fuse-gate-up-exps --no-mtp --no-nextn "
              "--disable-mistral-community-chat-template", "none", "ignored",
              "it applies to no supported family"),
-        Flag("--split-max-size --split-max-tensors", "one", "refused", _ONE_FILE),
-        Flag("--no-tensor-first-split", "none", "refused", _ONE_FILE),
         Flag("--bigendian", "none", "refused",
              "only little-endian files are written; use gguf-convert-endian afterwards"),
         Flag("--metadata", "one", "refused",
@@ -98,9 +96,15 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
     ),
     "quantize": (
         Flag("--device", "one", "ignored", _ON_CPU),
-        Flag("--keep-split", "none", "refused", _ONE_FILE),
         Flag("--prune-layers", "one", "refused",
              "layers cannot be removed; prune the checkpoint, or use llama-quantize"),
+    ),
+    "split": (
+        Flag("--split", "none", "ignored", _IMPLIED),
+        Flag("--version", "none", "refused", "it describes llama.cpp; see `gguf --version`"),
+    ),
+    "merge": (
+        Flag("--merge", "none", "ignored", _IMPLIED),
     ),
     "inspect": (
         Flag("--verbose", "none", "ignored", _NO_LOG),

@@ -100,6 +100,8 @@ def quantize(
     override_kv: Annotated[
         list[str] | None, Option(metavar="KEY=TYPE:VALUE", help="Set a key; TYPE is int, float, bool or str.")
     ] = None,
+    split_max_size: options.SplitMaxSize = None,
+    keep_split: Annotated[bool, Option("--keep-split", help="Write the same shards as MODEL has.")] = False,
     vocab_type: options.VocabType = None,
     pre: options.Pre = None,
     allow_mismatch: options.AllowMismatch = False,
@@ -120,8 +122,7 @@ def quantize(
     """
     has_target = target_size is not None or target_bpw is not None
     positional_output, file_type, positional_threads = _read_positionals(words or [], has_target)
-    if output and positional_output:
-        raise GgufkitError(f"Two outputs were given: {positional_output} and {output}.", usage=True)
+    output = options.one_output(positional_output, output)
     calibration = ggufkit.Calibration(
         files=files or (),
         chunks=chunks,
@@ -141,7 +142,7 @@ def quantize(
         result = ggufkit.quantize_model(
             model,
             file_type,
-            output or positional_output,
+            output,
             imatrix=imatrix,
             calibrate=calibration if calibrate or implied else False,
             effort=effort,
@@ -161,6 +162,8 @@ def quantize(
             leave_output_tensor=leave_output_tensor,
             allow_requantize=allow_requantize,
             override_kv=override_kv or (),
+            split_max_size=split_max_size,
+            keep_split=keep_split,
             vocabulary=ggufkit.VocabOptions(vocab_type, pre, allow_mismatch),
             revision=revision,
             base=base,

@@ -5,15 +5,16 @@ from __future__ import annotations
 import re
 import shlex
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ggufkit.cli.terminal import columns, show, show_json
-from ggufkit.runtime.units import human_count, human_size
+from ggufkit.runtime.units import human_count, human_size, plural
 
 if TYPE_CHECKING:
-    from ggufkit import ModelFile
+    from ggufkit import ModelFile, Shard
 
 PURPOSE_NOTES = {
     "encoder-decoder": "This is an encoder-decoder model: run it with llama-completion. "
@@ -32,6 +33,17 @@ def shell_path(path: Path | str) -> str:
     return shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))
 
 
+def size_text(size: int) -> str:
+    return f"{human_size(size)} ({size:,} bytes)"
+
+
+def shard_lines(shards: Sequence[Shard]) -> list[str]:
+    rows = [
+        (str(shard.path), size_text(shard.size), plural(shard.tensor_count, "tensor")) for shard in shards
+    ]
+    return columns(rows, right=[1, 2])
+
+
 def report_model(result: ModelFile, as_json: bool) -> None:
     if as_json:
         show_json(asdict(result))
@@ -42,8 +54,11 @@ def report_model(result: ModelFile, as_json: bool) -> None:
             for t in result.tensors
         ]
         show(*columns([("tensor", "shape", "from", "to", "size", "reason"), *rows], right=[4], indent=""), "")
-    show(f"{'Wrote' if result.written else 'Would write'} {result.path}")
-    size = f"{human_size(result.size)} ({result.size:,} bytes)"
+    verb, size = "Wrote" if result.written else "Would write", size_text(result.size)
+    if len(result.shards) > 1:
+        show(f"{verb} {len(result.shards):,} shards", *shard_lines(result.shards))
+    else:
+        show(f"{verb} {result.path}")
     if not result.tensors:
         show(f"  {size}, vocabulary only")
         return
@@ -74,10 +89,11 @@ def _ways_to_run(result: ModelFile) -> list[str]:
         command, prompt = f"llama-cli -m {file}", ""
     else:
         command, prompt = f"llama-completion -m {file} -n 64 -p 'Once upon a time'", ""
+    in_llama_cpp = ["", "Run it in llama.cpp:", f"  {command}"]
+    if len(result.shards) > 1:
+        return [*in_llama_cpp, "For a program that needs one file:", f"  gguf merge {file}"]
     return [
-        "",
-        "Run it in llama.cpp:",
-        f"  {command}",
+        *in_llama_cpp,
         "or in Ollama:",
         f"  printf '%s\\n' {shlex.quote(line)} > {name}.Modelfile",
         f"  ollama create {name} -f {name}.Modelfile",

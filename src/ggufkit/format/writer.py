@@ -1,92 +1,50 @@
 """The positional GGUF writer: every offset is fixed first, so rows may arrive in any order."""
 
-import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
 
-from ggufkit.format.header import MAGIC, aligned, read_header
-from ggufkit.format.metadata import (
-    LENGTH,
-    NUMBER_FORMATS,
-    Metadata,
-    StoredStrings,
-    Value,
-    ValueType,
-    encode_string,
-)
-from ggufkit.format.model import Bytes, Model, Tensor, TensorInfo, file_tensor
+from ggufkit.format.header import aligned, read_header
+from ggufkit.format.layout import Layout
+from ggufkit.format.model import Bytes, Model, Tensor, file_tensor
 from ggufkit.format.reader import join_shards
 from ggufkit.format.rules import container_problems
+from ggufkit.format.shards import Split, check_output, earlier_files
 from ggufkit.runtime.errors import GgufkitError, listing, problems_error
-from ggufkit.runtime.output import Output, PendingFile
+from ggufkit.runtime.output import Output, PendingFile, commit_together
 
-_VERSION = 3
 _COPY_WEIGHTS = 1 << 22
-
-
-def _encode_value(value: Value) -> bytes:
-    if value.type is ValueType.STRING:
-        return encode_string(value.data)
-    if value.item_type is None:
-        return struct.pack(NUMBER_FORMATS[value.type], value.data)
-    if isinstance(value.data, StoredStrings):
-        items = value.data.encoded
-    elif value.item_type is ValueType.STRING:
-        items = b"".join(map(encode_string, value.data))
-    elif value.item_type is ValueType.ARRAY:
-        items = b"".join(map(_encode_value, value.data))
-    else:
-        items = np.asarray(value.data, NUMBER_FORMATS[value.item_type]).tobytes()
-    return struct.pack("<IQ", value.item_type, len(value.data)) + items
-
-
-def _encode_entry(key: str, value: Value) -> bytes:
-    try:
-        return encode_string(key) + struct.pack("<I", value.type) + _encode_value(value)
-    except (struct.error, OverflowError, UnicodeError) as error:
-        raise GgufkitError(f"The value of {key} cannot be stored as {value.type_name}: {error}.") from error
-
-
-class Layout:
-    """Where everything goes in a file. Alignment is always 32: llama.cpp mishandles any other."""
-
-    def __init__(self, metadata: Metadata, tensors: Iterable[TensorInfo]) -> None:
-        self.tensors = {tensor.name: tensor for tensor in tensors}
-        entries = [_encode_entry(key, value) for key, value in metadata.items() if key != "general.alignment"]
-        parts = [MAGIC, struct.pack("<IQQ", _VERSION, len(self.tensors), len(entries)), *entries]
-        offsets, data_size = {}, 0
-        for name, tensor in self.tensors.items():
-            parts += [
-                encode_string(name),
-                struct.pack("<I", len(tensor.shape)),
-                *map(LENGTH.pack, tensor.shape),
-            ]
-            parts.append(struct.pack("<IQ", tensor.type, data_size))
-            offsets[name] = data_size
-            data_size += aligned(tensor.byte_count)
-        header = b"".join(parts)
-        self.header = header.ljust(aligned(len(header)), b"\0")
-        self.positions = {name: len(self.header) + offset for name, offset in offsets.items()}
-        self.file_size = len(self.header) + data_size
+_OPEN_SHARDS = 8  # a process may hold as few as 256 open files, and may write many sets at once
 
 
 class Writer:
-    """Fills a temporary file, which takes the output's name only if `commit` finds it whole and sound."""
+    """Fills temporary files, which take their names only if `commit` finds the model whole and sound."""
 
     def __init__(self, output: Output, layout: Layout) -> None:
-        output.check(layout.file_size)
+        check_output(output, layout.split, layout.file_size)
         self._output = output
         self._layout = layout
         self._written: dict[str, list[tuple[int, int]]] = {name: [] for name in layout.tensors}
-        self._file = PendingFile(output)
+        with ExitStack() as cleanup:
+            self._files = [
+                cleanup.enter_context(PendingFile(replace(output, path=path), index < _OPEN_SHARDS))
+                for index, path in enumerate(layout.paths(output.path))
+            ]
+            self._cleanup = cleanup.pop_all()
+        self._places = {
+            name: (file, position)
+            for file, shard in zip(self._files, layout.files, strict=True)
+            for name, position in shard.positions.items()
+        }
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._file.discard()
+        self._cleanup.close()
 
     def put(self, name: str, first_row: int, rows: Bytes) -> None:
         """Store rows of a tensor, from any thread."""
@@ -98,31 +56,37 @@ class Writer:
             or not 0 <= first_row < stop <= tensor.row_count
         ):
             raise ValueError(f"{rows.shape} bytes at row {first_row} do not fit {tensor}")
-        position = self._layout.positions[name] + first_row * tensor.row_bytes
-        self._file.write_at(position, np.ascontiguousarray(rows).reshape(-1).data)
+        file, position = self._places[name]
+        file.write_at(position + first_row * tensor.row_bytes, np.ascontiguousarray(rows).reshape(-1).data)
         self._written[name].append((first_row, stop))
 
     def written(self, name: str) -> Tensor:
         """A finished tensor, as the file holds it."""
-        return file_tensor(self._layout.tensors[name], self._file.path, self._layout.positions[name])
+        file, position = self._places[name]
+        return file_tensor(self._layout.tensors[name], file.path, position)
 
     def commit(self, check: Callable[[Model], list[str]] = lambda model: []) -> None:
-        """Read the file back, and rename it unless the loader's rules or `check` find a problem."""
+        """Read the files back, and rename them unless the loader's rules or `check` find a problem."""
         if unfinished := [name for name in self._written if not self._is_whole(name)]:
             raise GgufkitError(
                 f"{self._output.path} was not written: rows are missing from {listing(unfinished)}."
             )
         for name, tensor in self._layout.tensors.items():
-            padding = bytes(aligned(tensor.byte_count) - tensor.byte_count)
-            self._file.write_at(self._layout.positions[name] + tensor.byte_count, padding)
-        # The header goes last, so that what a killed run leaves is not a GGUF file.
-        self._file.write_at(0, self._layout.header)
-        header = read_header(self._file.path)
-        if problems := container_problems(header) + check(join_shards([header])):
+            file, position = self._places[name]
+            if padding := aligned(tensor.byte_count) - tensor.byte_count:
+                file.write_at(position + tensor.byte_count, bytes(padding))
+        # Headers go last, so that what a killed run leaves is not a GGUF file.
+        for file, shard in zip(self._files, self._layout.files, strict=True):
+            file.write_at(0, shard.header)
+        headers = [read_header(file.path) for file in self._files]
+        faults = [problem for header in headers for problem in container_problems(header)]
+        if problems := faults + check(join_shards(headers)):
             raise problems_error(
                 f"{self._output.path} was not written, because it failed its check", problems
             )
-        self._file.commit()
+        path, paths = self._output.path, self._layout.paths(self._output.path)
+        stale = [earlier for earlier in earlier_files(path, self._layout.split) if earlier not in paths]
+        commit_together(self._files, [replace(self._output, path=earlier) for earlier in stale])
 
     def _is_whole(self, name: str) -> bool:
         reached, tensor = 0, self._layout.tensors[name]
@@ -137,6 +101,7 @@ def write_unchanged(
     output: Output,
     check: Callable[[Model], list[str]] = lambda model: [],
     advance: Callable[[int], None] = lambda size: None,
+    split: Split | None = None,
 ) -> None:
     """Write a model with every tensor as it is stored. `advance` is told of the bytes copied."""
 
@@ -146,7 +111,7 @@ def write_unchanged(
         ]
         return check(written) + [f"{name} does not read back as it was copied" for name in changed[:5]]
 
-    with Writer(output, Layout(model.metadata, model.tensors.values())) as writer:
+    with Writer(output, Layout(model.metadata, model.tensors.values(), split)) as writer:
         for name, tensor in model.tensors.items():
             for start, stop in tensor.row_ranges(_COPY_WEIGHTS):
                 writer.put(name, start, tensor.read(start, stop))
@@ -156,7 +121,7 @@ def write_unchanged(
 
 def content_of(model: Model) -> Iterator[bytes | memoryview]:
     """Every byte of a model, whatever files it comes from."""
-    yield Layout(model.metadata, model.tensors.values()).header
+    yield Layout(model.metadata, model.tensors.values()).unsplit.header
     for tensor in model.tensors.values():
         for start, stop in tensor.row_ranges(_COPY_WEIGHTS):
             yield np.ascontiguousarray(tensor.read(start, stop)).data

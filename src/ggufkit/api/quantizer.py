@@ -1,0 +1,158 @@
+"""One opened model and its calibration, from which files of any type are planned and written."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from ggufkit.api.aim import Aim
+from ggufkit.api.calibration import CalibrationRun, Prepared
+from ggufkit.api.naming import Destination
+from ggufkit.api.opening import StrPath, open_model
+from ggufkit.api.request import Request
+from ggufkit.api.splitting import kept_split, report_split, require_room_for_keys, split_of
+from ggufkit.format.metadata import string
+from ggufkit.imatrix.coverage import report_coverage
+from ggufkit.imatrix.files import read_imatrix
+from ggufkit.imatrix.matching import check_belongs, importance_for
+from ggufkit.imatrix.matrix import Imatrix
+from ggufkit.imatrix.provenance import CALIBRATED, provenance_keys
+from ggufkit.quantize.overrides import parse_key_overrides
+from ggufkit.quantize.pipeline import Importance, write_plans
+from ggufkit.quantize.plan import EFFORT_KEY, Plan, make_plan, report_fallbacks
+from ggufkit.runtime.errors import GgufkitError, file_errors, listing
+from ggufkit.runtime.output import Output
+from ggufkit.runtime.progress import Reporter
+from ggufkit.runtime.threads import thread_count
+from ggufkit.runtime.units import plural
+
+_LAYER_TENSOR = re.compile(r"(^|\.)blk\.")
+
+
+@dataclass(frozen=True)
+class Order:
+    """One model to write. Calibration will add keys to its plan, and a target will change the types."""
+
+    aim: Aim
+    plan: Plan
+    output: Output
+
+
+class Quantizer:
+    def __init__(self, request: Request, aim: Aim, reporter: Reporter) -> None:
+        """`aim` is any of those to come. Small inputs are read first: the model may be a long download."""
+        self._compensates = aim.compensates
+        self.request, self.reporter, self.threads = request, reporter, thread_count(request.threads)
+        overrides, split = request.overrides(reporter), split_of(request.split_max_size)
+        self.given_matrix = read_imatrix(Path(request.imatrix).expanduser()) if request.imatrix else None
+        self.calibration = (
+            CalibrationRun(request.calibration, self.threads, reporter)
+            if request.calibrate or aim.measures
+            else None
+        )
+        self.source = open_model(
+            request.model,
+            reporter,
+            revision=request.revision,
+            base=request.base,
+            vocabulary=request.vocabulary,
+        )
+        if self.given_matrix and request.imatrix:
+            check_belongs(self.given_matrix, Path(request.imatrix), self.source, request.allow_other_imatrix)
+        keys = parse_key_overrides(request.override_kv, self.source.metadata)
+        self._overrides = replace(overrides, keys=keys)
+        self._split = kept_split(self.source, reporter) if request.keep_split else split
+
+    @cached_property
+    def text(self) -> Prepared | None:
+        run = self.calibration
+        return run.prepare(self.source, whole_shipped_text=self._compensates) if run else None
+
+    def order(self, aim: Aim, destination: Destination) -> Order:
+        source, weighted = self.source, bool(self.given_matrix or self.calibration)
+        plan = make_plan(source, aim.preset, self._overrides, weighted, self.reporter)
+        plan = replace(plan, split=self._split)
+        if aim.preset.is_quantized:
+            plan = plan.with_keys({EFFORT_KEY: string(aim.effort)} | self._overrides.keys)
+        require_room_for_keys(plan.layout)
+        output = destination.output(source, aim.label(source), aim.room(source, plan), split=self._split)
+        if not aim.has_target:
+            report_fallbacks(plan, self.reporter)
+            report_split(plan.layout, output, self.reporter)
+        return Order(aim, plan, output)
+
+    def matrix(self) -> Imatrix | None:
+        """The one that was given, or one computed now."""
+        run = self.calibration
+        return run.run(self.source, dry_run=self.request.dry_run) if run else self.given_matrix
+
+    def write_plainly(self, orders: Sequence[Order], matrix: Imatrix | None) -> list[Plan]:
+        """All in one pass over the model. The plans come back as they were written."""
+        request, plans = self.request, [order.plan for order in orders]
+        if matrix:
+            matrix = _selected(matrix, request.include_weights, request.exclude_weights)
+            keys = provenance_keys(matrix, str(request.imatrix or CALIBRATED), len(matrix.entries))
+            plans = [plan.with_keys(keys | self._overrides.keys) for plan in plans]
+        if request.dry_run:
+            return plans
+        importance = importance_for(matrix, self.source) if matrix else {}
+        if matrix and not request.selects_weights:
+            report_coverage(matrix.token_counts, self.reporter)
+            for plan in plans:
+                _warn_of_unweighted(plan, importance, self.reporter)
+        task = f"Quantizing to {listing([plan.preset.name for plan in plans])}"
+        files = [(plan, order.output) for plan, order in zip(plans, orders, strict=True)]
+        write_plans(files, importance, self.threads, self.reporter, task)
+        return plans
+
+    def work_folder(self, order: Order) -> Path:
+        if self.request.work_dir:
+            return _folder(self.request.work_dir)
+        # A dry run does not create the output's folder.
+        return next(folder for folder in order.output.path.absolute().parents if folder.is_dir())
+
+    def write_measured(self, order: Order, cache_dir: StrPath | None) -> Plan:
+        text, aim = self.text, order.aim
+        assert text, "an aim that measures implies calibration"
+
+        from ggufkit.api.measured import MeasuredRun  # imports torch
+
+        target, keys = aim.target(self.source), self._overrides.keys
+        work, cache = self.work_folder(order), _folder(cache_dir) if cache_dir else None
+        measured = MeasuredRun(text, aim.compensates, target, keys, work, cache, self.threads, self.reporter)
+        plan = measured.run(order.plan, None if self.request.dry_run else order.output)
+        if target:
+            report_split(plan.layout, order.output, self.reporter)
+        return plan
+
+
+def _folder(name: StrPath) -> Path:
+    folder = Path(name).expanduser()
+    with file_errors("keep working data in", folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def _selected(matrix: Imatrix, include: Sequence[str], exclude: Sequence[str]) -> Imatrix:
+    entries = {
+        name: entry
+        for name, entry in matrix.entries.items()
+        if (not include or any(part in name for part in include))
+        and not any(part in name for part in exclude)
+    }
+    if matrix.entries and not entries:
+        option = "--include-weights" if include else "--exclude-weights"
+        raise GgufkitError(
+            f"{option} {listing([*include, *exclude])} leaves no entry of the importance matrix."
+        )
+    return replace(matrix, entries=entries)
+
+
+def _warn_of_unweighted(plan: Plan, importance: Importance, reporter: Reporter) -> None:
+    names = [choice.source.name for choice in plan.choices if choice.is_quantized]
+    if unweighted := [name for name in names if name not in importance and _LAYER_TENSOR.search(name)]:
+        reporter.warn(
+            f"The importance matrix has no entry for {plural(len(unweighted), 'tensor')}, "
+            f"which will be quantized without one: {listing(unweighted)}."
+        )

@@ -1,0 +1,93 @@
+"""The options of a quantization, and all that can be judged of them before the model is opened."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ggufkit.api.aim import Aim
+from ggufkit.api.calibration import Calibration
+from ggufkit.api.opening import StrPath
+from ggufkit.quantize.overrides import Overrides, parse_type_rule
+from ggufkit.quantize.presets import find_tensor_type
+from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.progress import Reporter
+from ggufkit.runtime.text import read_text
+from ggufkit.vocab.options import VocabOptions
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `quantize_model` that hold for every type."""
+
+    model: StrPath
+    imatrix: StrPath | None = None
+    calibrate: bool | Calibration = False
+    effort: str = "fast"
+    target_size: int | str | None = None
+    target_bpw: float | None = None
+    work_dir: StrPath | None = None
+    cache_dir: StrPath | None = None
+    allow_other_imatrix: bool = False
+    include_weights: Sequence[str] = ()
+    exclude_weights: Sequence[str] = ()
+    pure: bool = False
+    tensor_types: Sequence[str] = ()
+    tensor_type_files: Sequence[StrPath] = ()
+    output_tensor_type: str | None = None
+    token_embedding_type: str | None = None
+    leave_output_tensor: bool = False
+    allow_requantize: bool = False
+    override_kv: Sequence[str] = ()
+    split_max_size: int | str | None = None
+    keep_split: bool = False
+    vocabulary: VocabOptions | None = None
+    revision: str | None = None
+    base: StrPath | None = None
+    threads: int | None = None
+    dry_run: bool = False
+    force: bool = False
+
+    @property
+    def calibration(self) -> Calibration:
+        return self.calibrate if isinstance(self.calibrate, Calibration) else Calibration()
+
+    @property
+    def selects_weights(self) -> bool:
+        return bool(self.include_weights or self.exclude_weights)
+
+    @property
+    def inputs(self) -> list[Path]:
+        given = [self.model, *self.calibration.files, *self.tensor_type_files, self.imatrix]
+        return [Path(path).expanduser() for path in given if path]
+
+    def aim(self, file_type: str | None) -> Aim:
+        """Also refuses options that do not go together."""
+        aim = Aim.of(file_type, self.effort, self.target_size, self.target_bpw)
+        aim.refuse_conflicts(imatrix=bool(self.imatrix), selects=self.selects_weights, pure=self.pure)
+        if self.imatrix and self.calibrate:
+            raise GgufkitError(
+                "--imatrix and --calibrate cannot be used together.",
+                "To add text to a matrix, use `gguf imatrix --in-file`.",
+                usage=True,
+            )
+        if self.include_weights and self.exclude_weights:
+            raise GgufkitError("--include-weights and --exclude-weights cannot be used together.", usage=True)
+        if self.keep_split and self.split_max_size:
+            raise GgufkitError("--keep-split and --split-max-size cannot be used together.", usage=True)
+        weighted = self.imatrix or self.calibrate or aim.measures
+        if aim.preset.name == "Q2_K_S" and not weighted and not self.dry_run:
+            raise GgufkitError("Q2_K_S needs an importance matrix.", "Add --calibrate, or --imatrix FILE.")
+        return aim
+
+    def overrides(self, reporter: Reporter) -> Overrides:
+        """Without the keys, whose types depend on the model."""
+        files = [read_text(Path(file).expanduser(), reporter) for file in self.tensor_type_files]
+        output, embedding = self.output_tensor_type, self.token_embedding_type
+        return Overrides(
+            pure=self.pure,
+            rules=[parse_type_rule(rule) for rule in (*self.tensor_types, *" ".join(files).split())],
+            output_type=find_tensor_type(output) if output else None,
+            embedding_type=find_tensor_type(embedding) if embedding else None,
+            leave_output=self.leave_output_tensor,
+            allow_requantize=self.allow_requantize,
+        )
