@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from ggufkit.api.batch import Batch, quantize_many
     from ggufkit.api.calibration import Calibration
     from ggufkit.api.conversion import convert_model
     from ggufkit.api.evaluation import Evaluation, FileScore, evaluate_files
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from ggufkit.vocab.options import VocabOptions
 
 __all__ = [
+    "Batch",
     "Calibration",
     "Check",
     "Evaluation",
@@ -43,6 +45,7 @@ __all__ = [
     "evaluate_files",
     "inspect_file",
     "merge_shards",
+    "quantize_many",
     "quantize_model",
     "split_file",
     "tokenize_text",
@@ -51,6 +54,7 @@ __all__ = [
 
 # Each name is imported on first use, so that `gguf --help` loads none of them.
 _HOMES = {
+    "Batch": "api.batch",
     "Calibration": "api.calibration",
     "Check": "runtime.checks",
     "Evaluation": "api.evaluation",
@@ -71,6 +75,7 @@ _HOMES = {
     "evaluate_files": "api.evaluation",
     "inspect_file": "api.inspection",
     "merge_shards": "api.splitting",
+    "quantize_many": "api.batch",
     "quantize_model": "api.quantization",
     "split_file": "api.splitting",
     "tokenize_text": "api.vocabulary",

@@ -164,6 +164,7 @@ def test_shards_that_an_unsplit_output_leaves_are_named(gguf, model):
         ("merge m-00001-of-00003.gguf", 1, "already exists"),
         ("merge m-00002-of-00003.gguf x.gguf", 1, "not the first shard"),
         ("merge m.gguf x.gguf", 1, "nothing to merge"),
+        ("quantize m.gguf q F16 --split-max-size 2M --save-plan q-00001-of-00002.gguf", 2, "are both"),
         ("split m.gguf absent/x", 1, "no folder"),
         ("split m.gguf x -o y", 2, "Two outputs"),
         ("split m.gguf x --split-max-size 50", 1, "bare number is bytes"),

@@ -7,9 +7,11 @@ from pathlib import Path
 from ggufkit.api.calibration import Calibration
 from ggufkit.api.naming import Destination
 from ggufkit.api.opening import StrPath
-from ggufkit.api.quantizer import Quantizer
+from ggufkit.api.quantizer import Order, Quantizer
 from ggufkit.api.request import Request
 from ggufkit.api.results import ModelFile, describe_plan
+from ggufkit.format.reader import SHARD_NAME
+from ggufkit.format.shards import prefix_of
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.output import Output, write_whole
 from ggufkit.runtime.progress import EventCallback, Reporter
@@ -65,7 +67,7 @@ def quantize_model(
     quantizer = Quantizer(request, aim, Reporter(on_event))
     order = quantizer.order(aim, destination)
     if plan_file:
-        plan_file = _apart_from(plan_file, order.output)
+        plan_file = _apart_from(plan_file, order)
 
     if aim.measures:
         plan = quantizer.write_measured(order, cache_dir)
@@ -76,9 +78,12 @@ def quantize_model(
     return describe_plan(plan, order.output.path, written=not dry_run)
 
 
-def _apart_from(plan_file: Output, file: Output) -> Output:
-    if plan_file.path.resolve() == file.path.resolve():
-        raise GgufkitError(f"--save-plan and the output are both {file.path}.", usage=True)
+def _apart_from(plan_file: Output, order: Order) -> Output:
+    file, path = order.output, plan_file.path.resolve()
+    shard = SHARD_NAME.fullmatch(path.name) if order.plan.split else None
+    is_shard = shard and path.with_name(shard["prefix"]) == file.path.parent.resolve() / prefix_of(file.path)
+    if is_shard or path == file.path.resolve():
+        raise GgufkitError(f"--save-plan and the output are both {plan_file.path}.", usage=True)
     plan_file = replace(plan_file, inputs=file.inputs)
     plan_file.check()
     return plan_file

@@ -1,15 +1,15 @@
 """`gguf eval`."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
 import ggufkit
 from ggufkit.cli import options
+from ggufkit.cli.report import json_object
 from ggufkit.cli.terminal import columns, show, show_json, showing_events
 from ggufkit.runtime.units import human_size, plural
 
@@ -72,15 +72,10 @@ def evaluate(
             on_event=on_event,
         )
     if as_json:
-        show_json(asdict(result, dict_factory=_json_object))
+        show_json(asdict(result, dict_factory=json_object))
     else:
         _show_table(result, files)
     raise typer.Exit(0 if all(file.finite for file in result.files) else 1)
-
-
-def _json_object(fields: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """A perplexity can overflow, and JSON has no infinity."""
-    return {name: None if value == math.inf else value for name, value in fields}
 
 
 def _show_table(result: "Evaluation", names: list[str]) -> None:

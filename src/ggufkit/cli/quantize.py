@@ -1,37 +1,15 @@
 """`gguf quantize`."""
 
-import re
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 import ggufkit
 from ggufkit.cli import options
-from ggufkit.cli.report import report_model
+from ggufkit.cli.positionals import read_positionals
+from ggufkit.cli.report import report_batch, report_model
 from ggufkit.cli.terminal import showing_events
 from ggufkit.runtime.errors import GgufkitError
-
-_LOOKS_LIKE_A_TYPE = re.compile(r"\d+|([IT]?Q\d|B?F\d\d|[A-Z]{2}FP4)[\w,]*|COPY", re.I)
-_EXAMPLE = "For example: gguf quantize MODEL Q4_K_M"
-
-
-def _read_positionals(words: list[str], has_target: bool) -> tuple[str | None, str | None, int | None]:
-    """llama-quantize's [OUT] TYPE [THREADS]. With a target size, TYPE may be left out."""
-    from ggufkit.quantize.presets import names_a_preset
-
-    if has_target and len(words) < 2 and not any(map(_LOOKS_LIKE_A_TYPE.fullmatch, words)):
-        return words[0] if words else None, None, None
-    has_output = len(words) > 1 and (names_a_preset(words[1]) or not words[1].isdecimal())
-    if has_output and _LOOKS_LIKE_A_TYPE.fullmatch(words[0]):
-        has_output = len(words) == 3
-    output, rest = (words[0], words[1:]) if has_output else (None, words)
-    if not rest or rest[0].lower().endswith(".gguf"):
-        raise GgufkitError("The type to quantize to is missing.", _EXAMPLE, usage=True)
-    if len(rest) > 2 or not all(word.isdecimal() for word in rest[1:]):
-        raise GgufkitError(
-            f"After MODEL come [OUT] TYPE [THREADS], not: {' '.join(words)}", _EXAMPLE, usage=True
-        )
-    return output, rest[0], int(rest[1]) if rest[1:] else None
 
 
 def quantize(
@@ -39,7 +17,7 @@ def quantize(
     words: Annotated[
         list[str] | None,
         Argument(
-            metavar="[OUT] TYPE [THREADS]",
+            metavar="[OUT] TYPE[,TYPE...] [THREADS]",
             help="TYPE is Q2_K, Q2_K_S, Q3_K_S/M/L, Q4_K_S/M, Q5_K_S/M, Q6_K, IQ4_XS, IQ4_NL, "
             "Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, F16, BF16 or F32. It is optional with a target.",
             show_default=False,
@@ -102,6 +80,13 @@ def quantize(
     ] = None,
     split_max_size: options.SplitMaxSize = None,
     keep_split: Annotated[bool, Option("--keep-split", help="Write the same shards as MODEL has.")] = False,
+    card: Annotated[
+        bool, Option("--card", help="Score the files, and write a model card and a plot.")
+    ] = False,
+    eval_file: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="Text that the card scores. [default: a shipped text]")
+    ] = None,
+    eval_chunks: Annotated[int | None, Option(metavar="N", help="Chunks of it. [default: all]")] = None,
     vocab_type: options.VocabType = None,
     pre: options.Pre = None,
     allow_mismatch: options.AllowMismatch = False,
@@ -119,9 +104,10 @@ def quantize(
     Examples:
       gguf quantize HuggingFaceTB/SmolLM2-135M-Instruct Q4_K_M --calibrate
       gguf quantize HuggingFaceTB/SmolLM2-135M-Instruct --effort best --target-size 100M
+      gguf quantize HuggingFaceTB/SmolLM2-135M-Instruct Q4_K_M,Q6_K,Q8_0 --calibrate --card -o out/
     """
     has_target = target_size is not None or target_bpw is not None
-    positional_output, file_type, positional_threads = _read_positionals(words or [], has_target)
+    positional_output, file_type, positional_threads = read_positionals(words or [], has_target)
     output = options.one_output(positional_output, output)
     calibration = ggufkit.Calibration(
         files=files or (),
@@ -138,38 +124,47 @@ def quantize(
             "Add --calibrate.",
             usage=True,
         )
+    shared: dict[str, Any] = dict(  # noqa: C408 (they are keyword arguments)
+        imatrix=imatrix,
+        calibrate=calibration if calibrate or implied else False,
+        effort=effort,
+        target_size=target_size,
+        target_bpw=target_bpw,
+        work_dir=work_dir,
+        cache_dir=cache_dir,
+        allow_other_imatrix=allow_other_imatrix,
+        include_weights=include_weights or (),
+        exclude_weights=exclude_weights or (),
+        pure=pure,
+        tensor_types=tensor_type or (),
+        tensor_type_files=tensor_type_file or (),
+        output_tensor_type=output_tensor_type,
+        token_embedding_type=token_embedding_type,
+        leave_output_tensor=leave_output_tensor,
+        allow_requantize=allow_requantize,
+        override_kv=override_kv or (),
+        split_max_size=split_max_size,
+        keep_split=keep_split,
+        vocabulary=ggufkit.VocabOptions(vocab_type, pre, allow_mismatch),
+        revision=revision,
+        base=base,
+        threads=threads or positional_threads,
+        dry_run=dry_run,
+        force=force,
+    )
+    if "," not in (file_type or "") and not (card or eval_file or eval_chunks is not None):
+        with showing_events(quiet) as on_event:
+            result = ggufkit.quantize_model(
+                model, file_type, output, save_plan=save_plan, on_event=on_event, **shared
+            )
+        report_model(result, as_json)
+        return
+    if save_plan:
+        raise GgufkitError("--save-plan cannot be used with a list of types or with --card.", usage=True)
+    types = [name for name in (file_type or "").split(",") if name.strip()]
+    shared |= {"card": card, "eval_texts": eval_file or (), "eval_chunks": eval_chunks}
     with showing_events(quiet) as on_event:
-        result = ggufkit.quantize_model(
-            model,
-            file_type,
-            output,
-            imatrix=imatrix,
-            calibrate=calibration if calibrate or implied else False,
-            effort=effort,
-            target_size=target_size,
-            target_bpw=target_bpw,
-            save_plan=save_plan,
-            work_dir=work_dir,
-            cache_dir=cache_dir,
-            allow_other_imatrix=allow_other_imatrix,
-            include_weights=include_weights or (),
-            exclude_weights=exclude_weights or (),
-            pure=pure,
-            tensor_types=tensor_type or (),
-            tensor_type_files=tensor_type_file or (),
-            output_tensor_type=output_tensor_type,
-            token_embedding_type=token_embedding_type,
-            leave_output_tensor=leave_output_tensor,
-            allow_requantize=allow_requantize,
-            override_kv=override_kv or (),
-            split_max_size=split_max_size,
-            keep_split=keep_split,
-            vocabulary=ggufkit.VocabOptions(vocab_type, pre, allow_mismatch),
-            revision=revision,
-            base=base,
-            threads=threads or positional_threads,
-            dry_run=dry_run,
-            force=force,
-            on_event=on_event,
-        )
-    report_model(result, as_json)
+        batch = ggufkit.quantize_many(model, types, output, on_event=on_event, **shared)
+    report_batch(batch, dry_run, as_json)
+    if batch.evaluation and not all(score.finite for score in batch.evaluation.files):
+        raise Exit(1)

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import re
 import shlex
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ggufkit.cli.terminal import columns, show, show_json
 from ggufkit.runtime.units import human_count, human_size, plural
 
 if TYPE_CHECKING:
-    from ggufkit import ModelFile, Shard
+    from ggufkit import Batch, ModelFile, Shard
 
 PURPOSE_NOTES = {
     "encoder-decoder": "This is an encoder-decoder model: run it with llama-completion. "
@@ -31,6 +32,11 @@ def shape_text(shape: tuple[int, ...]) -> str:
 def shell_path(path: Path | str) -> str:
     """A path as one word of a command, which no program takes for an option."""
     return shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))
+
+
+def json_object(fields: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """A perplexity can overflow, and JSON has no infinity."""
+    return {name: None if value == math.inf else value for name, value in fields}
 
 
 def size_text(size: int) -> str:
@@ -70,6 +76,24 @@ def report_model(result: ModelFile, as_json: bool) -> None:
     )
     if result.written:
         show(*_ways_to_run(result))
+
+
+def report_batch(batch: Batch, dry_run: bool, as_json: bool) -> None:
+    if as_json:
+        show_json(asdict(batch, dict_factory=json_object))
+        return
+    verb, rows = "Would write" if dry_run else "Wrote", []
+    for file in batch.files:
+        state = "Finished already" if file.path in batch.skipped else verb
+        rows += [(state, str(shard.path), size_text(shard.size)) for shard in file.shards]
+    show(*columns(rows, right=[2], indent=""))
+    if batch.imatrix:
+        show(f"Importance matrix: {batch.imatrix}")
+    if batch.card:
+        show(f"Model card: {batch.card}")
+    if batch.card and not dry_run:
+        upload = f"hf upload USER/REPOSITORY {shell_path(batch.card.parent)} . --exclude '.*'"
+        show("", "Read the card, then publish the folder:", f"  {upload}")
 
 
 def _ways_to_run(result: ModelFile) -> list[str]:

@@ -35,11 +35,7 @@ class Output:
                 raise GgufkitError(
                     f"Cannot write {self.path}: there is no folder {folder}.", "Create it first."
                 )
-            free = shutil.disk_usage(folder).free
-        if free < size:
-            raise GgufkitError(
-                f"{self.path} needs {human_size(size)}, and its disk has {human_size(free)} free."
-            )
+        require_room(self.path, size)
         # Permission bits do not tell: the file system may be read-only.
         PendingFile(self).discard()
 
@@ -56,6 +52,14 @@ class Output:
             raise GgufkitError(
                 f"{self.path} already exists.", "Pass --force to replace it, or -o for another name."
             )
+
+
+def require_room(path: Path, size: int) -> None:
+    """`path` is a file to be written, or a folder to be filled."""
+    with file_errors("write", path):
+        free = shutil.disk_usage(path if path.is_dir() else path.resolve().parent).free
+    if free < size:
+        raise GgufkitError(f"{path} needs {human_size(size)}, and its disk has {human_size(free)} free.")
 
 
 def _hidden_beside(path: Path, suffix: str) -> Path:

@@ -1,0 +1,109 @@
+"""Scoring a batch's files, and writing their model card and its plot."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ggufkit.api.batch_run import CARD_NAME, BatchRun
+from ggufkit.api.calibration import Calibration, CalibrationRun
+from ggufkit.api.evaluation import Evaluation, evaluate_files
+from ggufkit.api.opening import StrPath
+from ggufkit.api.request import Request
+from ggufkit.api.results import ModelFile
+from ggufkit.card.page import Measurement, Row, model_card
+from ggufkit.evaluate.comparable import require_scorable
+from ggufkit.evaluate.plot import check_plot
+from ggufkit.format.reader import read_model
+from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.output import Output, write_whole
+from ggufkit.runtime.progress import EventCallback, Reporter
+from ggufkit.runtime.threads import thread_count
+
+_RECIPE = "card"  # a card or plot that nobody has changed may be replaced, whatever it shows
+
+
+class CardWriter:
+    def __init__(
+        self,
+        request: Request,
+        folder: Path,
+        texts: Sequence[StrPath],
+        chunks: int | None,
+        on_event: EventCallback | None,
+    ) -> None:
+        self._on_event, self._reporter = on_event, Reporter(on_event)
+        self.path, self._plot = folder / CARD_NAME, folder / "divergence.png"
+        self._request, self._texts, self._chunks = request, texts, chunks
+        self._scores = self._draws = False
+        # This reads the texts, so that a bad one is found before the work and not after it.
+        options = Calibration(files=texts, chunks=chunks)
+        CalibrationRun(options, thread_count(request.threads), self._reporter, for_evaluation=True)
+
+    def check(self, run: BatchRun) -> None:
+        """Say now what the card will lack, and refuse what is in its way."""
+        try:
+            require_scorable(run.quantizer.source, "the model")
+            self._scores = True
+        except GgufkitError as error:
+            self._reporter.warn(f"The card will give no divergence: {error.message}")
+        if self._request.dry_run:
+            return
+        self._output(run, self.path)
+        if self._scores:
+            plot = self._output(run, self._plot)
+            try:
+                check_plot(plot)
+                self._draws = True
+            except GgufkitError as error:
+                self._reporter.warn(f"The card will have no plot. {error}")
+
+    def _output(self, run: BatchRun, path: Path) -> Output:
+        output = replace(run.orders[0].output, path=path, overwrite=True)
+        output.check()
+        is_guarded = path.exists() and not self._request.force
+        if is_guarded and (objection := run.ledger.objection(path, None, lambda: _RECIPE)):
+            raise GgufkitError(
+                f"{path} already exists, and {objection}.", "Move it away, or pass --force to replace it."
+            )
+        return replace(output, overwrite=path.exists())
+
+    def write(self, run: BatchRun, files: Sequence[ModelFile]) -> Evaluation | None:
+        evaluation = self._evaluate(run, files) if self._scores else None
+        measurement = None
+        rows = [
+            Row(file.path.name, file.file_type, file.size, file.bits_per_weight, len(file.shards))
+            for file in files
+        ]
+        if evaluation:
+            plot = self._plot.name if evaluation.plot else None
+            measurement = Measurement(evaluation.datasets, evaluation.tokens, plot)
+            rows = [
+                replace(row, divergence=s.divergence, error=s.standard_error, top_agreement=s.top_agreement)
+                for row, s in zip(rows, evaluation.files, strict=True)
+            ]
+        paths = [shard.path for file in files for shard in file.shards] + [run.imatrix_path]
+        checksums = {path.name: run.ledger.checksums[path] for path in paths if path}
+        models = [read_model(file.path) for file in files]
+        text = model_card(models, rows, checksums, measurement)
+        write_whole(self._output(run, self.path), text.encode())
+        run.ledger.record(self.path, [self.path], _RECIPE)
+        return evaluation
+
+    def _evaluate(self, run: BatchRun, files: Sequence[ModelFile]) -> Evaluation:
+        request, plot = self._request, self._output(run, self._plot) if self._draws else None
+        evaluation = evaluate_files(
+            [file.path for file in files],
+            request.model,
+            texts=self._texts,
+            chunks=self._chunks,
+            plot=plot.path if plot else None,
+            vocabulary=request.vocabulary,
+            revision=request.revision,
+            base=request.base,
+            threads=request.threads,
+            force=bool(plot and plot.overwrite),
+            on_event=self._on_event,
+        )
+        if plot:
+            run.ledger.record(plot.path, [plot.path], _RECIPE)
+        return evaluation

@@ -1,0 +1,1 @@
+"""Hugging Face model cards for a folder of GGUF files."""

@@ -1,0 +1,27 @@
+"""The words after `gguf quantize MODEL`, read as llama-quantize reads them."""
+
+import re
+
+from ggufkit.runtime.errors import GgufkitError
+
+_LOOKS_LIKE_A_TYPE = re.compile(r"\d+(,[\w,]*)?|([IT]?Q\d|B?F\d\d|[A-Z]{2}FP4)[\w,]*|COPY", re.I)
+_EXAMPLE = "For example: gguf quantize MODEL Q4_K_M"
+
+
+def read_positionals(words: list[str], has_target: bool) -> tuple[str | None, str | None, int | None]:
+    """llama-quantize's [OUT] TYPE [THREADS]. With a target size, TYPE may be left out."""
+    from ggufkit.quantize.presets import names_a_preset
+
+    if has_target and len(words) < 2 and not any(map(_LOOKS_LIKE_A_TYPE.fullmatch, words)):
+        return words[0] if words else None, None, None
+    has_output = len(words) > 1 and (names_a_preset(words[1]) or not words[1].isdecimal())
+    if has_output and _LOOKS_LIKE_A_TYPE.fullmatch(words[0]):
+        has_output = len(words) == 3
+    output, rest = (words[0], words[1:]) if has_output else (None, words)
+    if not rest or rest[0].lower().endswith(".gguf"):
+        raise GgufkitError("The type to quantize to is missing.", _EXAMPLE, usage=True)
+    if len(rest) > 2 or not all(word.isdecimal() for word in rest[1:]):
+        raise GgufkitError(
+            f"After MODEL come [OUT] TYPE [THREADS], not: {' '.join(words)}", _EXAMPLE, usage=True
+        )
+    return output, rest[0], int(rest[1]) if rest[1:] else None
