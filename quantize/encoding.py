@@ -12,6 +12,7 @@ from ggufkit.runtime.budget import Footprint
 from ggufkit.runtime.errors import GgufkitError
 
 ENCODING = Footprint(fixed=120 << 20, each_job=16 << 20)  # Numba, and a job in its several forms
+WEIGHTS_A_SECOND = 8e7  # on one thread, roughly
 WRITABLE_TYPES = (*FLOAT_TYPES, *GRIDS)
 _REACH = {TensorType.F16: HALF_MAX, TensorType.BF16: 3.38e38} | {
     kind: grid.reach for kind, grid in GRIDS.items()

@@ -7,23 +7,29 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from ggufkit.api.batch import Batch, quantize_many
     from ggufkit.api.calibration import Calibration
     from ggufkit.api.conversion import convert_model
+    from ggufkit.api.editing import edit_file
     from ggufkit.api.evaluation import Evaluation, FileScore, evaluate_files
     from ggufkit.api.importance import compute_imatrix
     from ggufkit.api.inspection import FileInfo, inspect_file
     from ggufkit.api.quantization import quantize_model
-    from ggufkit.api.results import ImatrixFile, ModelFile
+    from ggufkit.api.resources import Estimate
+    from ggufkit.api.results import ImatrixFile, ModelFile, Shard
+    from ggufkit.api.splitting import merge_shards, split_file
     from ggufkit.api.verification import Verification, verify_file
-    from ggufkit.api.vocabulary import Token, edit_file, tokenize_text
+    from ggufkit.api.vocabulary import Token, tokenize_text
     from ggufkit.runtime.checks import Check
     from ggufkit.runtime.errors import GgufkitError
     from ggufkit.runtime.progress import Note, Progress
     from ggufkit.vocab.options import VocabOptions
 
 __all__ = [
+    "Batch",
     "Calibration",
     "Check",
+    "Estimate",
     "Evaluation",
     "FileInfo",
     "FileScore",
@@ -32,6 +38,7 @@ __all__ = [
     "ModelFile",
     "Note",
     "Progress",
+    "Shard",
     "Token",
     "Verification",
     "VocabOptions",
@@ -40,15 +47,20 @@ __all__ = [
     "edit_file",
     "evaluate_files",
     "inspect_file",
+    "merge_shards",
+    "quantize_many",
     "quantize_model",
+    "split_file",
     "tokenize_text",
     "verify_file",
 ]
 
 # Each name is imported on first use, so that `gguf --help` loads none of them.
 _HOMES = {
+    "Batch": "api.batch",
     "Calibration": "api.calibration",
     "Check": "runtime.checks",
+    "Estimate": "api.resources",
     "Evaluation": "api.evaluation",
     "FileInfo": "api.inspection",
     "FileScore": "api.evaluation",
@@ -57,15 +69,19 @@ _HOMES = {
     "ModelFile": "api.results",
     "Note": "runtime.progress",
     "Progress": "runtime.progress",
+    "Shard": "api.results",
     "Token": "api.vocabulary",
     "Verification": "api.verification",
     "VocabOptions": "vocab.options",
     "compute_imatrix": "api.importance",
     "convert_model": "api.conversion",
-    "edit_file": "api.vocabulary",
+    "edit_file": "api.editing",
     "evaluate_files": "api.evaluation",
     "inspect_file": "api.inspection",
+    "merge_shards": "api.splitting",
+    "quantize_many": "api.batch",
     "quantize_model": "api.quantization",
+    "split_file": "api.splitting",
     "tokenize_text": "api.vocabulary",
     "verify_file": "api.verification",
 }

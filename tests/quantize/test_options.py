@@ -91,7 +91,9 @@ def test_override_kv(gguf, llama, tiny_gguf):
     options = [word for override in overrides for word in ("--override-kv", override)]
     llama.run("llama-quantize", *options, tiny_gguf, "theirs.gguf", "Q8_0")
     gguf("quantize", *options, tiny_gguf, "ours.gguf", "Q8_0")
-    assert metadata_of("ours.gguf") == metadata_of("theirs.gguf")
+    ours = metadata_of("ours.gguf")
+    del ours["ggufkit.effort"]
+    assert ours == metadata_of("theirs.gguf")
     assert gguf("quantize", tiny_gguf, "Q8_0", "--override-kv", "a=int:x").failed_with("'x'", status=2)
     mistyped = gguf("quantize", tiny_gguf, "Q8_0", "--override-kv", "llama.rope.freq_base=int:1")
     assert mistyped.failed_with("llama.cpp needs FLOAT32")

@@ -77,7 +77,7 @@ class MeasuredRun:
         options = (self.text.chunks, self.compensates, self._gathers_hessians, self.target, types, dry_run)
         with (
             working_shelf(
-                self.resources, disk, output.path, model, (options, len(plan.layout.header))
+                self.resources, disk, output.path, model, (options, plan.split, plan.layout.file_size)
             ) as shelf,
             machine.workers(machine.threads) as pool,
             self._measurements(shelf, pool, machine) as arrays,

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from ggufkit.api.resources import Resources
+from ggufkit.format.layout import Layout
 from ggufkit.format.model import Model
-from ggufkit.format.writer import Layout
 from ggufkit.runtime.cache import digest_of, file_marks
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.shelf import Shelf
@@ -30,7 +30,7 @@ def arithmetic_of(resources: Resources) -> tuple[object, ...]:
 
 def _marks_of(model: Model) -> Iterator[bytes]:
     """Digesting all weights would mean reading them twice, so their files' sizes and times stand in."""
-    yield Layout(model.metadata, model.tensors.values()).header
+    yield Layout(model.metadata, model.tensors.values()).unsplit.header
     yield file_marks(
         [*model.files[:1], *sorted(f for f in model.files if f.suffix.lower() in _SHAPING_SUFFIXES)]
     )

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from ggufkit.api.editing import edit_file as edit_file
 from ggufkit.api.opening import StrPath, open_model
 from ggufkit.runtime.progress import EventCallback, Reporter
 from ggufkit.vocab.tokenizer import load_tokenizer

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import ggufkit
 from ggufkit.cli import options
-from ggufkit.cli.report import shell_path
+from ggufkit.cli.report import estimate_lines, shell_path
 from ggufkit.cli.terminal import show, show_json, showing_events
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.units import plural
@@ -100,7 +100,7 @@ def imatrix(
     sources = ", ".join(result.datasets) or "unnamed text"
     text = f"{plural(result.chunks, 'chunk')} of {result.chunk_size:,} tokens from {sources}"
     if not result.written:
-        show(f"Would write {result.path}", f"  {text}")
+        show(f"Would write {result.path}", f"  {text}", *estimate_lines(result.estimate))
         return
     show(f"Wrote {result.path}", f"  {result.entries:,} entries, {text}", "", "Quantize with it:")
     show(f"  gguf quantize {shell_path(model or 'MODEL')} Q4_K_M --imatrix {shell_path(result.path)}")

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import re
 import shlex
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ggufkit.cli.terminal import columns, show, show_json
-from ggufkit.runtime.units import human_count, human_size
+from ggufkit.runtime.units import human_count, human_duration, human_size, plural
 
 if TYPE_CHECKING:
-    from ggufkit import ModelFile
+    from ggufkit import Batch, Estimate, ModelFile, Shard
 
 PURPOSE_NOTES = {
     "encoder-decoder": "This is an encoder-decoder model: run it with llama-completion. "
@@ -32,6 +34,29 @@ def shell_path(path: Path | str) -> str:
     return shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))
 
 
+def json_object(fields: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """A perplexity can overflow, and JSON has no infinity."""
+    return {name: None if value == math.inf else value for name, value in fields}
+
+
+def size_text(size: int) -> str:
+    return f"{human_size(size)} ({size:,} bytes)"
+
+
+def shard_lines(shards: Sequence[Shard]) -> list[str]:
+    rows = [
+        (str(shard.path), size_text(shard.size), plural(shard.tensor_count, "tensor")) for shard in shards
+    ]
+    return columns(rows, right=[1, 2])
+
+
+def estimate_lines(estimate: Estimate | None) -> list[str]:
+    if not estimate:
+        return []
+    line = f"  estimated: {human_duration(estimate.seconds)}, {human_size(estimate.memory)} of memory"
+    return [f"{line}, {human_size(estimate.disk)} of working disk" if estimate.disk else line]
+
+
 def report_model(result: ModelFile, as_json: bool) -> None:
     if as_json:
         show_json(asdict(result))
@@ -42,8 +67,11 @@ def report_model(result: ModelFile, as_json: bool) -> None:
             for t in result.tensors
         ]
         show(*columns([("tensor", "shape", "from", "to", "size", "reason"), *rows], right=[4], indent=""), "")
-    show(f"{'Wrote' if result.written else 'Would write'} {result.path}")
-    size = f"{human_size(result.size)} ({result.size:,} bytes)"
+    verb, size = "Wrote" if result.written else "Would write", size_text(result.size)
+    if len(result.shards) > 1:
+        show(f"{verb} {len(result.shards):,} shards", *shard_lines(result.shards))
+    else:
+        show(f"{verb} {result.path}")
     if not result.tensors:
         show(f"  {size}, vocabulary only")
         return
@@ -52,9 +80,28 @@ def report_model(result: ModelFile, as_json: bool) -> None:
         f"  {size}, {human_count(result.parameters)} parameters, {result.bits_per_weight:.2f} bits a weight",
         f"  {len(result.tensors):,} tensors: "
         f"{', '.join(f'{count} {name}' for name, count in counts.most_common())}",
+        *estimate_lines(result.estimate),
     )
     if result.written:
         show(*_ways_to_run(result))
+
+
+def report_batch(batch: Batch, dry_run: bool, as_json: bool) -> None:
+    if as_json:
+        show_json(asdict(batch, dict_factory=json_object))
+        return
+    verb, rows = "Would write" if dry_run else "Wrote", []
+    for file in batch.files:
+        state = "Finished already" if file.path in batch.skipped else verb
+        rows += [(state, str(shard.path), size_text(shard.size)) for shard in file.shards]
+    show(*columns(rows, right=[2], indent=""), *estimate_lines(batch.estimate))
+    if batch.imatrix:
+        show(f"Importance matrix: {batch.imatrix}")
+    if batch.card:
+        show(f"Model card: {batch.card}")
+    if batch.card and not dry_run:
+        upload = f"hf upload USER/REPOSITORY {shell_path(batch.card.parent)} . --exclude '.*'"
+        show("", "Read the card, then publish the folder:", f"  {upload}")
 
 
 def _ways_to_run(result: ModelFile) -> list[str]:
@@ -74,10 +121,11 @@ def _ways_to_run(result: ModelFile) -> list[str]:
         command, prompt = f"llama-cli -m {file}", ""
     else:
         command, prompt = f"llama-completion -m {file} -n 64 -p 'Once upon a time'", ""
+    in_llama_cpp = ["", "Run it in llama.cpp:", f"  {command}"]
+    if len(result.shards) > 1:
+        return [*in_llama_cpp, "For a program that needs one file:", f"  gguf merge {file}"]
     return [
-        "",
-        "Run it in llama.cpp:",
-        f"  {command}",
+        *in_llama_cpp,
         "or in Ollama:",
         f"  printf '%s\\n' {shlex.quote(line)} > {name}.Modelfile",
         f"  ollama create {name} -f {name}.Modelfile",
