@@ -87,7 +87,7 @@ class Quantizer:
         return Order(aim, plan, output)
 
     def matrix(self, output: Output) -> AbstractContextManager[Imatrix | None]:
-        """The one that was given, or one computed now. Until the block ends, a run for `output` can resume."""
+        """The one that was given, or one computed now. Until the block ends, the run can be resumed."""
         if not self.text:
             return nullcontext(self.given_matrix)
 
