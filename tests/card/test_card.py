@@ -39,13 +39,14 @@ def table_rows(tokens):
 
 
 def test_the_card_gives_sizes_checksums_and_the_divergence_that_eval_measures(gguf, llama, own_llama):
-    (own_llama / "README.md").write_text("---\nlicense: mit\nlanguage: [no, ko]\nbase_model: a/parent\n---\n")
+    fields = "license: mit\nlanguage: [no, ko]\nbase_model: a/parent\ntags: [onnx, chat]"
+    (own_llama / "README.md").write_text(f"---\n{fields}\n---\n")
     origin = ("--override-kv", "general.source.repo_url=str:https://huggingface.co/owner/tiny")
     options = ("--calibrate", "-c", 64, "--chunks", 2, "--split-max-size", "1M", *origin)
     done = gguf("quantize", own_llama, "Q8_0,Q4_0", *options, *CARD)
     assert done.status == 0, done.err
     data, tokens = parsed()
-    assert (data.license, data.language, data.tags) == ("mit", ["no", "ko"], ["gguf"])
+    assert (data.license, data.language, data.tags) == ("mit", ["no", "ko"], ["gguf", "chat"])
     assert (data.base_model, data.base_model_relation) == ("owner/tiny", "quantized")
 
     rows = table_rows(tokens)
@@ -53,7 +54,7 @@ def test_the_card_gives_sizes_checksums_and_the_divergence_that_eval_measures(gg
     scores = gguf("eval", *files, "--reference", own_llama, "--chunks", 1, "--json").json["files"]
     assert [row["Type"] for row in rows] == ["Q4_0", "Q8_0"] and "2 shards" in rows[1]["File"]
     for row, score in zip(rows, scores, strict=True):
-        assert float(row["KL divergence"].split()[0]) == pytest.approx(score["divergence"], rel=0.005)
+        assert float(row["KL divergence"].split()[0]) == pytest.approx(score["divergence"], abs=1e-6)
         shards = Path("out").glob(f"*{row['Type']}*")
         assert row["Bytes"] == f"{sum(shard.stat().st_size for shard in shards):,}"
 

@@ -9,6 +9,8 @@ from ggufkit.card.markdown import one_line
 from ggufkit.format.metadata import Metadata, ValueType
 
 _HUB_MODEL = re.compile(r"https://huggingface\.co/(\w[\w.-]*/\w[\w.-]*)", re.ASCII)
+# These describe the source's files, and would list the repository under formats that it does not hold.
+_FORMAT_TAGS = {"safetensors", "onnx", "transformers", "transformers.js", "pytorch", "tf", "jax", "peft"}
 
 
 def text_of(metadata: Metadata, key: str) -> str:
@@ -30,6 +32,7 @@ def source_repository(metadata: Metadata) -> str | None:
 
 def front_matter(metadata: Metadata) -> str:
     source, licences = source_repository(metadata), text_of(metadata, "general.license")
+    tags = [tag for tag in _texts_of(metadata, "general.tags") if tag.lower() not in _FORMAT_TAGS]
     fields: dict[str, Any] = {
         "base_model": source,
         "base_model_relation": source and "quantized",
@@ -37,7 +40,7 @@ def front_matter(metadata: Metadata) -> str:
         "license_name": text_of(metadata, "general.license.name"),
         "license_link": text_of(metadata, "general.license.link"),
         "language": _texts_of(metadata, "general.languages"),
-        "tags": list(dict.fromkeys(["gguf", *_texts_of(metadata, "general.tags")])),
+        "tags": list(dict.fromkeys(["gguf", *tags])),
     }
     given = {field: value for field, value in fields.items() if value}
     return f"---\n{yaml.safe_dump(given, allow_unicode=True, sort_keys=False)}---"

@@ -69,7 +69,7 @@ def _file_table(rows: Sequence[Row], scored: bool) -> str:
         facts = [file, row.file_type, human_size(row.size), f"{row.size:,}", f"{row.bits_per_weight:.2f}"]
         if row.divergence is None:
             return facts + ["not finite", "-"] * scored
-        return [*facts, f"{row.divergence:.3g} ± {row.error:.2g}", f"{row.top_agreement:.1%}"]
+        return [*facts, f"{row.divergence:.6f} ± {row.error:.6f}", f"{row.top_agreement:.1%}"]
 
     headings = ["File", "Type", "Size", "Bytes", "Bits a weight"] + ["KL divergence", "Same top"] * scored
     return table(headings, list(map(cells, rows)), left=2)
