@@ -1,10 +1,12 @@
 """Time and peak memory of whole processes, as ratios to the peer's. Run it on an idle machine."""
 
+import shutil
 import sys
+from collections import ChainMap
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks.workspace import GGUF, Cost, Workspace, arguments, heading, measure, python, row
+from benchmarks.workspace import GGUF, Cost, Workspace, arguments, digest, heading, measure, python, row
 from ggufkit.format.reader import read_model
 
 SPEED_UPS = {"Q4_K_M": 10, "Q2_K": 8, "Q5_K_M": 8, "IQ4_XS": 8, "Q3_K_M": 3, "Q6_K": 3}
@@ -34,6 +36,35 @@ def quantize(space):
             f"{peer.seconds / ours.seconds:.1f}× the speed",
             goal,
         )
+
+
+def many_types(space):
+    presets, folder = ("Q3_K_M", "Q4_K_M", "Q6_K", "Q8_0"), space.folder / "many"
+    options = ["-f", space.text, "--chunks", space.options.chunks, "-t", space.threads, "-o", folder]
+
+    def run(types):
+        """The cost, and each model's checksum."""
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        cost = measure([*GGUF, "quantize", space.f16, types, *options], [space.f16])
+        checksums = {path.name: digest(path) for path in folder.glob("*Q?_*.gguf")}
+        shutil.rmtree(folder)
+        return cost, checksums
+
+    for preset in presets:
+        space.our_quantize(preset, generated_layers(space))  # warms the kernel cache
+    costs, checksums = zip(*map(run, presets), strict=True)
+    singly = Cost(sum(cost.seconds for cost in costs), max(cost.peak_mb for cost in costs))
+    ours, together = run(",".join(presets))
+    if len(together) != len(presets) or together != dict(ChainMap(*checksums)):
+        sys.exit("One run of four types did not give the files of four single runs.")
+    row(
+        f"{', '.join(presets)} in one run, calibrated on {space.options.chunks} chunks",
+        shown(ours),
+        f"four runs of ours: {shown(singly)}",
+        f"{singly.seconds / ours.seconds:.1f}× the speed",
+        "above 1×",
+    )
 
 
 def generated_layers(space, layers=1):
@@ -139,7 +170,10 @@ def help_screen(space):
     )
 
 
-JOBS = {job.__name__: job for job in (quantize, convert, imatrix, inspect, help_screen, vocabulary, experts)}
+JOBS = {
+    job.__name__: job
+    for job in (quantize, many_types, convert, imatrix, inspect, help_screen, vocabulary, experts)
+}
 
 if __name__ == "__main__":
     parser = arguments(__doc__)
