@@ -1,5 +1,7 @@
 """How much memory this process has, and how much it could have."""
 
+import ctypes
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +14,12 @@ _GROUPS = (("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "tota
 
 def resident_bytes() -> int:
     return int(psutil.Process().memory_info().rss)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps the holes between live arrays, and a long run's heap would grow with every step."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def container_room(root: Path = Path("/")) -> Iterator[int]:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from ggufkit.runtime.memory import return_freed_memory
+
 _DONE = "steps done"
 
 
@@ -29,6 +31,7 @@ class Shelf(MutableMapping[str, np.ndarray]):
             yield step
             self[_DONE] = np.array(step + 1)
             self.save()
+            return_freed_memory()
 
     def __contains__(self, key: object) -> bool:
         return f"{self.prefix}{key}" in self.arrays
