@@ -35,9 +35,7 @@ def mean_divergence(space, file, text):
                 "llama-perplexity", "-m", space.f16, "-f", text, "--kl-divergence-base", partial, *common
             )
             partial.rename(base)
-        done = space.llama.run(
-            "llama-perplexity", "-m", file, "--kl-divergence-base", base, "--kl-divergence", *common
-        )
-        return float(re.search(r"Mean +KLD: +(\S+)", done.stdout + done.stderr)[1])
+        report = space.llama.divergence_report("-m", file, "--kl-divergence-base", base, *common)
+        return float(re.search(r"Mean +KLD: +(\S+)", report)[1])
 
     return space.kept(f"kld-{digest(file)}-{digest(text)}-{chunks}", score)

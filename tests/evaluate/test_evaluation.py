@@ -78,10 +78,10 @@ def test_it_agrees_with_llama_perplexity(llama, tmp_path, text_file, tokenizer):
     options = ["-f", text_file, "-c", 256, "-b", 256, "--chunks", 2, "-t", 1, "--no-warmup"]
     options += ["-fa", "off", "-ctk", "f32", "-ctv", "f32", "--kl-divergence-base", tmp_path / "logits"]
     llama.run("llama-perplexity", "-m", exact, *options)
-    done = llama.run("llama-perplexity", "-m", file, *options, "--kl-divergence")
+    report = llama.divergence_report("-m", file, *options)
 
     def theirs(name):
-        line = re.search(rf"{name} *:(.*)", done.stdout + done.stderr)[1]
+        line = re.search(rf"{name} *:(.*)", report)[1]
         return [float(number) for number in re.findall(r"[\d.]+", line)]
 
     result = ggufkit.evaluate_files([file], folder, texts=[text_file], chunks=2, chunk_size=256)

@@ -109,7 +109,7 @@ def test_families_that_carry_values_or_tie_weights(case, tmp_path):
     assert Path("out.gguf").read_bytes() == Path("whole.gguf").read_bytes()
 
 
-def test_the_imatrix_command_resumes_with_less_memory(tiny_gguf):
+def test_the_imatrix_command_resumes_under_another_memory_limit(tiny_gguf):
     def stop(event):
         if isinstance(event, ggufkit.Progress) and event.done > event.total / 2:
             raise KeyboardInterrupt

@@ -59,8 +59,13 @@ class Comparison:
         with np.errstate(all="ignore"):  # `finite` tells
             earlier = self.reference.log_total
             weights, factor = self.reference.add(reference, first)
-            self._expected_gap *= np.exp(earlier - self.reference.log_total)
-            self._expected_gap += factor * np.vecdot(weights, reference - file)
+            # A shift of all logits changes no probability, but would swamp a float32 sum of the gaps.
+            gaps, kept = reference - file, np.exp(earlier - self.reference.log_total)
+            shift = gaps[np.arange(len(gaps)), weights.argmax(1)]
+            gaps -= shift[:, None]
+            self._expected_gap = (
+                kept * self._expected_gap + (1 - kept) * shift + factor * np.vecdot(weights, gaps)
+            )
             self.file.add(file, first)
 
     @property

@@ -133,7 +133,8 @@ class Runner:
                 if run.observer:
                     for measurement in measurements:
                         run.observer.add(measurement)
-                run.advance(bool(stage.prefix) and (current is None or current.is_last))
+                if stage.prefix and (current is None or current.is_last):
+                    run.advance(1)
             if current is None or current.is_last:
                 break
             self._weights.release()
