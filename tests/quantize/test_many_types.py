@@ -1,6 +1,7 @@
 """Several types in one run: the bytes of single runs, for less work, and never a wrong file kept."""
 
 import json
+import re
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -137,7 +138,9 @@ def test_a_dry_run_names_every_file_and_creates_nothing(gguf, tiny_gguf):
     command = ("quantize", tiny_gguf, "Q4_0,Q8_0", "--calibrate", *SHORT, "-o", "out/m-{FTYPE}.gguf")
     foretold = gguf(*command, "--dry-run").out
     assert not list(Path().iterdir())
-    assert gguf(*command).out.split() == foretold.replace("Would write", "Wrote").split()
+    files = re.sub(r"estimated: .*", "", foretold)
+    assert files != foretold
+    assert gguf(*command).out.split() == files.replace("Would write", "Wrote").split()
     assert f"({Path('out/m-Q8_0.gguf').stat().st_size:,} bytes)" in foretold
 
 

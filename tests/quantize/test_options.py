@@ -93,6 +93,7 @@ def test_override_kv(gguf, llama, tiny_gguf):
     gguf("quantize", *options, tiny_gguf, "ours.gguf", "Q8_0")
     ours = metadata_of("ours.gguf")
     del ours["ggufkit.effort"]
+    ours["GGUF.kv_count"] -= 1
     assert ours == metadata_of("theirs.gguf")
     assert gguf("quantize", tiny_gguf, "Q8_0", "--override-kv", "a=int:x").failed_with("'x'", status=2)
     mistyped = gguf("quantize", tiny_gguf, "Q8_0", "--override-kv", "llama.rope.freq_base=int:1")

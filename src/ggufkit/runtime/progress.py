@@ -47,7 +47,8 @@ class Reporter:
         def advance(amount: int) -> None:
             nonlocal done
             done += amount
-            self.progress(name, done, total)
+            if amount:
+                self.progress(name, done, total)
 
-        advance(0)
+        self.progress(name, 0, total)
         return advance
