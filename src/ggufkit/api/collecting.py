@@ -32,7 +32,7 @@ def collected(
     settings, chunks, model = text.settings, text.chunks, text.settings.model
     forward, statistics = forward_footprint(settings, chunks, resources.device), statistics_bytes(model)
     after = [replace(later, fixed=later.fixed + statistics) for later in (Footprint(0), *then)]
-    fit = resources.fit([forward, *after], len(chunks))
+    fit = resources.fit([forward, *after])
     machine, disk = resources.machine(fit), forward.disk + statistics // 2
     estimate = Estimate(estimate_seconds(settings, chunks, machine), fit.peak, disk)
     resources.announce(f"Calibration on {text.description}", estimate)

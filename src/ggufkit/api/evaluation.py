@@ -148,9 +148,7 @@ def _announce(prepared: Prepared, files: Sequence[Model], tokens: int, resources
 
     all_settings = [prepared.settings, *(family_of_model(model).settings(model) for model in files)]
     passes = [forward_footprint(settings, prepared.chunks, resources.device) for settings in all_settings]
-    fit = resources.fit(
-        [*passes, comparison_footprint(prepared.settings, prepared.chunks)], resources.threads
-    )
+    fit = resources.fit([*passes, comparison_footprint(prepared.settings, prepared.chunks)])
     machine, disk = resources.machine(fit), 2 * max(footprint.disk for footprint in passes)
     estimate = Estimate(_estimate_seconds(all_settings, prepared.chunks, tokens, machine), fit.peak, disk)
     resources.announce(f"Evaluating {plural(len(files), 'file')} on {prepared.description}", estimate)

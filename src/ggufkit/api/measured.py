@@ -110,7 +110,7 @@ class MeasuredRun:
         later += [forward_footprint(settings, chunks, device), Footprint(0, ENCODING.each_job)]
         held = ENCODING.fixed + 3 * statistics_bytes(settings.model)
         passes = [head, layers, *(replace(part, fixed=part.fixed + held) for part in later)]
-        machine = self.resources.machine(fit := self.resources.fit(passes, self.resources.threads))
+        machine = self.resources.machine(fit := self.resources.fit(passes))
         seconds = _BACKWARD_COST * estimate_seconds(settings, sample, machine, compact=True)
         if self.compensates:
             seconds += _COMPENSATION_COST * estimate_seconds(settings, chunks, machine, compact=True)
@@ -133,11 +133,10 @@ class MeasuredRun:
             with kept_arrays(cached) as arrays:
                 yield arrays
             return
-        found, states = shelf.part("measured"), shelf.part("backward")
-        for _ in shelf.steps_left(1):
-            listener = GradientHessians(
-                settings.model, pool, machine.device, found, bool(self.target or cached)
-            )
+        work = shelf.part(f"measuring {(for_allocation := bool(self.target or cached))}")
+        found, states = work.part("found"), work.part("backward")
+        for _ in work.steps_left(1):
+            listener = GradientHessians(settings.model, pool, machine.device, found, for_allocation)
             backward = Backward(settings, self.text.graph, pool, machine, states)
             measure_sensitivities(
                 backward, sample, found, self._reporter, listener if self._gathers_hessians else None

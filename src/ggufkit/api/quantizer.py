@@ -104,7 +104,7 @@ class Quantizer:
             matrix = _selected(matrix, request.include_weights, request.exclude_weights)
             keys = provenance_keys(matrix, str(request.imatrix or CALIBRATED), len(matrix.entries))
             plans = [plan.with_keys(keys | self._overrides.keys) for plan in plans]
-        fit = self.resources.fit([ENCODING], self.threads)
+        fit = self.resources.fitted or self.resources.fit([ENCODING])  # calibration has planned for this too
         weights = len(plans) * sum(tensor.weight_count for tensor in self.source.tensors.values())
         self.resources.expect(Estimate(weights / (WEIGHTS_A_SECOND * fit.jobs), fit.peak, 0))
         if request.dry_run:

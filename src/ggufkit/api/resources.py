@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from ggufkit.api.opening import StrPath
 from ggufkit.runtime.budget import Fit, Footprint, fit, least_limit
 from ggufkit.runtime.errors import GgufkitError, file_errors
-from ggufkit.runtime.memory import reachable_bytes, resident_bytes
+from ggufkit.runtime.memory import reachable_bytes, resident_bytes, return_freed_memory
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.threads import thread_count
 from ggufkit.runtime.units import human_duration, human_size, parse_size, plural
@@ -46,7 +46,7 @@ def _device_name(given: str) -> str:
 
 
 class Resources:
-    """`estimate` is the total of all work that has been announced."""
+    """`estimate` is the total of all work that has been announced, and `fitted` is the latest plan."""
 
     def __init__(
         self,
@@ -62,6 +62,7 @@ class Resources:
         self._device_name = _device_name(device)
         self._work_dir = work_dir
         self.estimate = Estimate(0, 0, 0)
+        self.fitted: Fit | None = None
 
     @cached_property
     def device(self) -> "Device":
@@ -75,17 +76,21 @@ class Resources:
             return existing_folder(self._work_dir or tempfile.gettempdir())
         return next(folder for folder in output.absolute().parents if folder.is_dir())
 
-    def fit(self, passes: Sequence[Footprint], jobs: int) -> Fit:
+    def fit(self, passes: Sequence[Footprint]) -> Fit:
         """Refuses passes that cannot fit, on top of what the process holds now."""
+        return_freed_memory()
         resident, limit = resident_bytes(), reachable_bytes() if self._limit is None else self._limit
-        if not (found := fit(passes, resident, wanted := min(self.threads, jobs), limit)):
+        if not (found := fit(passes, resident, self.threads, limit)):
             needs = f"This work needs about {human_size(least_limit(passes, resident))} of memory"
             if self._limit is None:
                 hint = "Free some, or give a larger --max-memory to let the system swap."
                 raise GgufkitError(f"{needs}, and only {human_size(limit)} is available.", hint)
             raise GgufkitError(f"{needs}, and --max-memory allows {human_size(limit)}.")
-        if found.jobs < wanted:
-            self.reporter.note(f"There is memory for only {found.jobs} of {wanted} threads to work at once.")
+        if found.jobs < self.threads:
+            self.reporter.note(
+                f"There is memory for only {found.jobs} of {self.threads} threads to work at once."
+            )
+        self.fitted = found
         return found
 
     def machine(self, found: Fit) -> "Machine":

@@ -81,7 +81,7 @@ def cut_chunks(
     def cut(text: Text) -> Iterator[list[int]]:
         if template and has_conversations(text):
             return _slices(chat_stream(text, tokenizer, template, reporter, parse_special, enough), size, bos)
-        return _slices(plain_stream(text, tokenizer, reporter, parse_special), size, None)
+        return _slices(plain_stream(text, tokenizer, reporter, parse_special, enough), size, None)
 
     turns = [turn for row in zip_longest(*map(cut, texts)) for turn in enumerate(row) if turn[1]]
     chunks = [chunk for _, chunk in turns]

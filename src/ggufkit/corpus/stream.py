@@ -2,6 +2,7 @@
 
 from itertools import groupby
 
+from ggufkit.corpus.long_text import encode_long
 from ggufkit.corpus.records import Conversation, plain
 from ggufkit.corpus.template import ChatTemplate
 from ggufkit.corpus.texts import Text
@@ -17,10 +18,14 @@ def has_conversations(text: Text) -> bool:
     return any(isinstance(passage, Conversation) for passage in text.passages)
 
 
-def plain_stream(text: Text, tokenizer: Tokenizer, reporter: Reporter, parse_special: bool) -> list[int]:
+def plain_stream(
+    text: Text, tokenizer: Tokenizer, reporter: Reporter, parse_special: bool, enough: int | None
+) -> list[int]:
     if has_conversations(text) and not text.shipped:
         reporter.note(f"The model has no chat template, so {text.name} is read as plain transcripts.")
-    return tokenizer.encode(_GAP.join(map(plain, text.passages)), parse_special=parse_special)
+    frame, words = tokenizer.encode(""), _GAP.join(map(plain, text.passages))
+    start, end = frame[: tokenizer.adds_bos], frame[tokenizer.adds_bos :]
+    return start + encode_long(tokenizer, words, parse_special, enough) + end
 
 
 def chat_stream(
@@ -35,7 +40,7 @@ def chat_stream(
     start = [tokenizer.bos_id] if tokenizer.adds_bos and tokenizer.bos_id is not None else []
 
     def encode(words: str) -> list[int]:
-        return start + tokenizer.encode(words + _GAP, add_special=False, parse_special=parse_special)
+        return start + encode_long(tokenizer, words + _GAP, parse_special, enough)
 
     pieces = (
         piece

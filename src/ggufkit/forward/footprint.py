@@ -71,6 +71,7 @@ def forward_footprint(settings: Settings, chunks: Sequence[Sequence[int]], devic
     return Footprint(
         fixed=0,
         each_job=chunk_bytes(settings, chunks),
+        most_jobs=len(chunks),
         least_weights=max(float_bytes([t], one_expert=True) for step in steps for t in step),
         # An accelerator loads the next step while this one runs.
         most_weights=min(whole, max(expert, _USEFUL_EXPERT_BYTES)) if device is CPU else 2 * whole,

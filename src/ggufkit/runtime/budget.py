@@ -16,10 +16,11 @@ class Footprint:
     least_weights: int = 0
     most_weights: int = 0
     disk: int = 0
+    most_jobs: int | None = None
 
     def peak(self, jobs: int, weight_room: float = 0) -> int:
         weights = min(max(weight_room, self.least_weights), self.most_weights)
-        return self.fixed + jobs * self.each_job + int(weights)
+        return self.fixed + min(jobs, self.most_jobs or jobs) * self.each_job + int(weights)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,27 @@
+"""A text that is tokenized in pieces has the ids that llama.cpp gives the whole."""
+
+import pytest
+
+import ggufkit
+from fixtures import tokenizers
+from fixtures.checkpoints import save_checkpoint
+from ggufkit.corpus import long_text
+from ggufkit.corpus.shipped import evaluation_text
+from ggufkit.format.reader import read_model
+from ggufkit.vocab.tokenizer import load_tokenizer
+
+TEXT = evaluation_text() + "end.\n\n\n" * 40 + "a" * 900 + " " * 700 + "x </s> <|im_end|>\n" * 40
+
+
+@pytest.mark.parametrize("parse_special", [False, True])
+@pytest.mark.parametrize("kind", ["byte_level_bpe", "sentencepiece", "korean_extended"])
+def test_pieces_give_the_ids_of_the_whole(llama, tmp_path, monkeypatch, kind, parse_special):
+    folder = save_checkpoint(tmp_path / "model", tokenizer=getattr(tokenizers, f"save_{kind}"))
+    file = ggufkit.convert_model(folder, tmp_path).path
+    tokenizer = load_tokenizer(read_model(file).metadata)
+    with llama.load(file, vocab_only=True) as model:
+        whole = model.tokenize(TEXT, parse_special=parse_special)[tokenizer.adds_bos :]
+    monkeypatch.setattr(long_text, "_PIECE", 97)
+    assert long_text.encode_long(tokenizer, TEXT, parse_special) == whole
+    some = long_text.encode_long(tokenizer, TEXT, parse_special, enough=1000)
+    assert 1000 <= len(some) < 2000 and some == whole[: len(some)]
