@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ggufkit.format.model import Bytes, Floats, TensorType
-from ggufkit.quantize.grids import GRIDS, Grid
+from ggufkit.quantize.grids import GRIDS, POWER_OF_TWO, Grid
 from ggufkit.quantize.kernels.affine import fit_affine
 from ggufkit.quantize.kernels.lanes import LANES
 from ggufkit.quantize.kernels.rounding import round_to_grid
@@ -33,17 +33,18 @@ def _shares(importance: np.ndarray, length: int) -> Floats:
     return np.asarray(runs / runs.sum(axis=1, keepdims=True), np.float32).reshape(-1)
 
 
+def importance_shares(
+    importance: Floats | None, width: int, group_length: int, group_count: int
+) -> tuple[Floats, Floats]:
+    """Each column's share of its group, and each group's of its block."""
+    columns = np.ones(width) if importance is None else importance.astype(np.float64)
+    return _shares(columns, group_length), _shares(columns.reshape(-1, group_length).sum(axis=1), group_count)
+
+
 def fit_scales(rows: Floats, grid: Grid, importance: Floats | None) -> Scales:
     """Minimise Σ importance × error², with one importance for each column."""
-    columns = np.ones(rows.shape[1]) if importance is None else importance.astype(np.float64)
-    groups = columns.reshape(-1, grid.group_length).sum(axis=1)
-    given = (
-        rows,
-        _shares(columns, grid.group_length),
-        _shares(groups, grid.group_count),
-        grid.group_count,
-        grid.scale_limit,
-    )
+    columns, groups = importance_shares(importance, rows.shape[1], grid.group_length, grid.group_count)
+    given = rows, columns, groups, grid.group_count, grid.scale_limit
     padded_rows = len(rows) + -len(rows) % LANES
     steps, offsets = np.zeros((2, len(groups), padded_rows), np.float32)
     units, offset_units = np.zeros((2, len(groups) // grid.group_count, padded_rows), np.float32)
@@ -53,7 +54,7 @@ def fit_scales(rows: Floats, grid: Grid, importance: Floats | None) -> Scales:
         fit_symmetric(*given, grid.levels, grid.boundaries, grid.candidates, steps, units)
     return (
         Scales(steps, offsets, units, offset_units)
-        if grid.scale_limit
+        if grid.scale_limit > 0
         else Scales(steps, offsets, steps, offsets)
     )
 
@@ -77,6 +78,9 @@ def pack_rows(codes: Bytes, tensor_type: TensorType, scales: Scales) -> Bytes:
     def halves(units: Floats) -> Bytes:
         return units[:, :row_count].T.astype(np.float16, order="C").reshape(-1, 1).view(np.uint8)
 
+    def exponents(units: Floats) -> Bytes:
+        return np.asarray((units[:, :row_count].T.reshape(-1, 1).view(np.uint32) >> 23) + 1, np.uint8)
+
     def multiples(values: Floats, units: Floats) -> Bytes:
         ratios = (
             values.reshape(len(units), grid.group_count, -1)
@@ -87,7 +91,7 @@ def pack_rows(codes: Bytes, tensor_type: TensorType, scales: Scales) -> Bytes:
 
     fields = Fields(
         codes=codes.reshape(-1, grid.group_length * grid.group_count),
-        d=halves(scales.units),
+        d=exponents(scales.units) if grid.scale_limit == POWER_OF_TWO else halves(scales.units),
         dmin=halves(scales.offset_units),
         scales=multiples(scales.steps, scales.units),
         mins=multiples(scales.offsets, scales.offset_units),

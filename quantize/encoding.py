@@ -6,16 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from ggufkit.format.model import FLOAT_TYPES, Bytes, Floats, TensorInfo, TensorType, decode
+from ggufkit.quantize.codebooks import CODEBOOKS, Codebook
 from ggufkit.quantize.floats import cast, cast_plainly, peak_magnitude
-from ggufkit.quantize.grids import GRIDS, HALF_MAX
+from ggufkit.quantize.grids import GRIDS, HALF_MAX, Grid
 from ggufkit.runtime.budget import Footprint
 from ggufkit.runtime.errors import GgufkitError
 
 ENCODING = Footprint(fixed=120 << 20, each_job=16 << 20)  # Numba, and a job in its several forms
-WEIGHTS_A_SECOND = 8e7  # on one thread, roughly
-WRITABLE_TYPES = (*FLOAT_TYPES, *GRIDS)
+BLOCK_TYPES: dict[TensorType, Grid | Codebook] = {**GRIDS, **CODEBOOKS}
+WRITABLE_TYPES = (*FLOAT_TYPES, *BLOCK_TYPES)
 _REACH = {TensorType.F16: HALF_MAX, TensorType.BF16: 3.38e38} | {
-    kind: grid.reach for kind, grid in GRIDS.items()
+    kind: form.reach for kind, form in BLOCK_TYPES.items()
 }
 
 
@@ -25,6 +26,11 @@ class Encoded:
 
     data: Bytes
     intended: Floats | Bytes
+
+
+def encoding_seconds(target: TensorInfo) -> float:
+    """On one thread, roughly."""
+    return target.weight_count / (2e7 if target.type in CODEBOOKS else 8e7)
 
 
 def encode_rows(
@@ -49,9 +55,13 @@ def encode_rows(
         )
         return Encoded(cast(stored, kind, target), sample)
 
-    from ggufkit.quantize import blocks  # imports Numba
+    from ggufkit.quantize import blocks, words  # imports Numba
 
-    rows, grid = cast(stored, kind, TensorType.F32).view(np.float32), GRIDS[target]
+    rows = cast(stored, kind, TensorType.F32).view(np.float32)
+    if target in CODEBOOKS:
+        found = words.fit_words(rows, target, importance)
+        return Encoded(found.packed(target, len(rows)), found.values(min(sample_rows, len(rows))))
+    grid = GRIDS[target]
     scales = blocks.fit_scales(rows, grid, importance)
     codes = blocks.round_rows(rows, grid, scales)
     sample = blocks.grid_values(codes[:sample_rows], grid, scales) if sample_rows else rows[:0].copy()

@@ -5,19 +5,20 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from gguf.quants import IQ4_NL
+from gguf.quants import IQ4_NL, MXFP4
 
 from ggufkit.format.model import Floats, TensorType
 
 HALF_MAX = 65504.0
+POWER_OF_TWO = -1  # as a scale limit
 
 
 @dataclass(frozen=True)
 class Grid:
     """A weight is stored as step × level − offset, with one step and offset for each group.
 
-    In a block of one group those are float16 values. In a block of several they are integer
-    multiples, up to `scale_limit`, of the block's float16 units.
+    In a block of one group those are float16 values, or the step is a power of two. In a block of
+    several they are integer multiples, up to `scale_limit`, of the block's float16 units.
     """
 
     levels: Floats
@@ -42,6 +43,8 @@ class Grid:
         if self.has_offset:
             top = len(self.levels) - 1
             return np.array(_insets(0, -0.1 - top / 40, 0.7 + top / 60, 7)[1:], np.float32)
+        if self.scale_limit == POWER_OF_TWO:
+            return self.candidates[:, None]
         spans = [(end * 0.76, end * (1.05 + 2 / len(self.levels)), 20) for end in self.levels[[0, -1]]]
         return np.array(_peaks(0, *spans)[1:], np.float32)[:, None]
 
@@ -81,4 +84,5 @@ GRIDS = {
     TensorType.Q6_K: _grid(range(-32, 32), (16, 16), 128, _peaks(-28.6, (-32.5, -27, 8))),
     TensorType.IQ4_NL: _grid(IQ4_NL.kvalues, (32, 1), 0, _peaks(-123, (-140, -110, 4), (100, 125, 4))),
     TensorType.IQ4_XS: _grid(IQ4_NL.kvalues, (32, 8), 32, _peaks(-123, (-140, -110, 4), (100, 125, 4))),
+    TensorType.MXFP4: _grid(sorted(MXFP4.kvalues), (32, 1), POWER_OF_TWO, [8.485, 16.97]),
 }

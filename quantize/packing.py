@@ -15,7 +15,7 @@ Parts = list[NDArray[Any]]  # a block's fields in order, as bytes
 
 @dataclass(frozen=True)
 class Fields:
-    """What a block holds, before packing. `d` and `dmin` are the two bytes of a float16."""
+    """What a block holds, before packing. `d` and `dmin` are the two bytes of a float16, or an exponent."""
 
     codes: Bytes
     d: Bytes
@@ -54,6 +54,11 @@ _LAYOUTS: dict[TensorType, Callable[[Fields], Parts]] = {
     # d, 32 × 4 bits
     TensorType.Q4_0: lambda f: [f.d, _bits(f.codes, 0, 4, 16)],
     TensorType.IQ4_NL: lambda f: [f.d, _bits(f.codes, 0, 4, 16)],
+    # an exponent, 32 × (3-bit magnitude, sign)
+    TensorType.MXFP4: lambda f: [
+        f.d,
+        _bits(np.where(f.codes < 7, 15 - f.codes, f.codes.clip(8) - 8), 0, 4, 16),
+    ],
     # d, the value of code 0, 32 × 4 bits
     TensorType.Q4_1: lambda f: [f.d, _negated(f.dmin), _bits(f.codes, 0, 4, 16)],
     # as Q4_0 and Q4_1, with 32 fifth bits before the low four

@@ -15,8 +15,8 @@ from ggufkit.format.rules import is_half_norm, is_language_model, model_problems
 from ggufkit.format.shards import Split
 from ggufkit.quantize.encoding import WRITABLE_TYPES
 from ggufkit.quantize.overrides import Overrides
-from ggufkit.quantize.presets import PRESETS, Preset
-from ggufkit.quantize.recipe import Depth, Facts, Role, fitting_type, is_quantizable, mixed_type
+from ggufkit.quantize.presets import COPY, NEED_IMATRIX, Preset, missing_imatrix, preset_of
+from ggufkit.quantize.recipe import FEED_FORWARD, Depth, Facts, Role, fitting_type, is_quantizable, mixed_type
 from ggufkit.runtime.errors import GgufkitError, listing, problems_error
 from ggufkit.runtime.progress import Reporter
 
@@ -61,10 +61,7 @@ class Plan:
         weights: Counter[TensorType] = Counter()
         for choice in self.choices:
             weights[choice.type] += choice.source.weight_count
-        presets = (
-            PRESETS.get(f"{kind.name}_M") or PRESETS.get(kind.name) for kind, _ in weights.most_common()
-        )
-        preset = next(filter(None, presets), self.preset)
+        preset = next(filter(None, (preset_of(kind) for kind, _ in weights.most_common())), self.preset)
         return replace(self, preset=preset).with_keys({"general.file_type": u32(preset.number)})
 
     def as_rules(self) -> str:
@@ -92,16 +89,32 @@ def make_plan(
             "and quantizing again adds to its loss.",
             "Start from the 16-bit model, or pass --allow-requantize.",
         )
-    # The record of an earlier quantization would no longer be true.
-    metadata = Metadata((key, value) for key, value in model.metadata.items() if not key.startswith(_RECORDS))
-    metadata |= {
-        "general.quantization_version": u32(GGML_QUANT_VERSION),
-        "general.file_type": u32(preset.number),
-    }
-    metadata |= overrides.keys
+    metadata = Metadata({**_labelled(model.metadata, preset), **overrides.keys})
     if problems := model_problems(metadata, (choice.target for choice in choices)):
         raise problems_error("llama.cpp would not load the result", problems)
     return Plan(preset, metadata, choices)
+
+
+def _labelled(metadata: Metadata, preset: Preset) -> Mapping[str, Value]:
+    if preset is COPY:
+        return metadata
+    # The record of an earlier quantization would no longer be true.
+    return {key: value for key, value in metadata.items() if not key.startswith(_RECORDS)} | {
+        "general.quantization_version": u32(GGML_QUANT_VERSION),
+        "general.file_type": u32(preset.number),
+    }
+
+
+def require_no_imatrix_needed(plan: Plan) -> None:
+    needy = [
+        f"{choice.source.name} as {choice.type.name}"
+        for choice in plan.choices
+        if choice.is_quantized
+        and choice.type in NEED_IMATRIX
+        and Role.of(choice.source.name) not in (Role.EMBEDDING, Role.OUTPUT)
+    ]
+    if needy:
+        raise missing_imatrix(needy[0])
 
 
 def _layer_of(name: str) -> int:
@@ -117,6 +130,9 @@ def _choose(model: Model, preset: Preset, overrides: Overrides, facts: Facts) ->
         tensor, role = model.tensors[name], Role.of(name)
         if is_half_norm(tensor) and is_language_model(model.metadata):
             yield Choice(tensor, TensorType.F32, "llama.cpp needs F32 norms")
+            continue
+        if preset is COPY:
+            yield Choice(tensor, tensor.type, "copied")
             continue
         if not is_quantizable(tensor):
             yield Choice(tensor, tensor.type, "never quantized")
@@ -139,7 +155,8 @@ def _choose(model: Model, preset: Preset, overrides: Overrides, facts: Facts) ->
         elif role is Role.EMBEDDING and facts.tied and overrides.output_type is not None:
             wanted, reason = overrides.output_type, "--output-tensor-type"
         else:
-            index = _layer_of(name) if role is Role.DOWN and facts.experts > 1 else decided[role]
+            by_layer = role in FEED_FORWARD and facts.experts > 1 and not preset.is_below_three_bits
+            index = _layer_of(name) if by_layer else decided[role]
             depth = Depth(index, value_count if role is Role.VALUES else facts.layers)
             decided[role] += 1
             wanted = mixed_type(preset, tensor, role, depth, facts)

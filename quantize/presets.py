@@ -5,8 +5,12 @@ from dataclasses import dataclass
 from gguf import LlamaFileType
 
 from ggufkit.format.model import FLOAT_TYPES, TensorType, file_type_name
+from ggufkit.quantize.codebooks import CODEBOOKS
 from ggufkit.quantize.encoding import WRITABLE_TYPES
 from ggufkit.runtime.errors import GgufkitError
+
+# As in llama-quantize. Without one, these lose far more than they need to.
+NEED_IMATRIX = frozenset(CODEBOOKS) - {TensorType.IQ3_S}
 
 
 @dataclass(frozen=True)
@@ -19,17 +23,41 @@ class Preset:
     def is_quantized(self) -> bool:
         return self.base not in FLOAT_TYPES
 
+    @property
+    def needs_imatrix(self) -> bool:
+        return self.base in NEED_IMATRIX or self.name in ("Q2_K_S", "IQ3_XS")
+
+    @property
+    def is_below_three_bits(self) -> bool:
+        """The codebook presets that share one mix."""
+        return self.name.startswith(("IQ1", "IQ2"))
+
 
 _NUMBERS = {file_type_name(kind): int(kind) for kind in LlamaFileType if kind is not LlamaFileType.GUESSED}
 _ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"} | {
     str(n): name for name, n in _NUMBERS.items()
 }
+_OTHER_BASES = {
+    "IQ2_S": "IQ2_XS",
+    "IQ2_M": "IQ2_S",
+    "IQ3_XS": "IQ3_S",
+    "IQ3_M": "IQ3_S",
+    "MXFP4_MOE": "MXFP4",
+}
 PRESETS = {
     name: Preset(name, number, base)
     for name, number in _NUMBERS.items()
     for base in WRITABLE_TYPES
-    if name in (base.name, f"{base.name}_S", f"{base.name}_M", f"{base.name}_L")
+    if _OTHER_BASES.get(name, name) in (base.name, f"{base.name}_S", f"{base.name}_M", f"{base.name}_L")
 }
+COPY = Preset("COPY", -1, TensorType.F32)  # keeps every type, and the file's label
+_CHOICES = PRESETS | {COPY.name: COPY}
+
+
+def preset_of(kind: TensorType) -> Preset | None:
+    """The one that labels a file that is mostly of this type."""
+    presets = [preset for preset in PRESETS.values() if preset.base is kind]
+    return max(presets, key=lambda preset: preset.name.endswith("_M"), default=None)
 
 
 def _canonical(text: str) -> str:
@@ -39,18 +67,22 @@ def _canonical(text: str) -> str:
 
 def names_a_preset(text: str) -> bool:
     """Whether llama-quantize would take this for a type, whether or not we write it."""
-    return _canonical(text) in (*_NUMBERS, "COPY")
+    return _canonical(text) in (*_NUMBERS, *_CHOICES)
 
 
 def find_preset(text: str) -> Preset:
     name = _canonical(text)
-    if name in PRESETS:
-        return PRESETS[name]
-    choices = f"Choose one of {', '.join(PRESETS)}."
+    if name in _CHOICES:
+        return _CHOICES[name]
+    choices = f"Choose one of {', '.join(_CHOICES)}."
     if names_a_preset(name):
         way_out = f"Or run `gguf imatrix`, then `llama-quantize --imatrix imatrix.gguf model.gguf {name}`."
         raise GgufkitError(f"ggufkit does not write {name}.", f"{choices}\n{way_out}", usage=True)
     raise GgufkitError(f"Unknown type {text!r}.", choices, usage=True)
+
+
+def missing_imatrix(subject: str) -> GgufkitError:
+    return GgufkitError(f"{subject} needs an importance matrix.", "Add --calibrate, or --imatrix FILE.")
 
 
 def find_tensor_type(text: str) -> TensorType:

@@ -6,7 +6,8 @@ from enum import Enum
 
 from ggufkit.format.model import Model, TensorInfo, block_length
 from ggufkit.format.model import TensorType as T
-from ggufkit.quantize.presets import Preset
+from ggufkit.quantize.codebooks import CODEBOOKS
+from ggufkit.quantize.presets import NEED_IMATRIX, Preset
 
 _KEPT_NAMES = ("position_embd.weight", "token_types.weight")
 _KEPT_PARTS = re.compile(
@@ -21,7 +22,7 @@ _NARROW_ROWS = {
     T.Q4_K: T.Q5_0,
     T.Q5_K: T.Q5_1,
     T.Q6_K: T.Q8_0,
-    T.IQ4_XS: T.IQ4_NL,
+    **dict.fromkeys((T.IQ4_XS, *CODEBOOKS), T.IQ4_NL),
 }
 _LAYERS_OF_70B = {"llama": 80, "qwen2": 80, "deci": 80, "olmo": 80, "jais2": 68}
 
@@ -33,13 +34,19 @@ class Role(Enum):
     EMBEDDING = r"^(per_layer_)?token_embd\.weight$"
     VALUES = r"attn_(v|qkv|kv_b)\.weight"
     KEYS = r"attn_k\.weight"
+    QUERIES = r"attn_q\.weight"
     ATTENTION_OUTPUT = r"attn_output\.weight"
+    UP = r"ffn_up"
+    GATE = r"ffn_gate"
     DOWN = r"ffn_down"
     OTHER = r""
 
     @classmethod
     def of(cls, name: str) -> "Role":
         return next(role for role in cls if re.search(role.value, name))
+
+
+FEED_FORWARD = (Role.UP, Role.GATE, Role.DOWN)
 
 
 @dataclass(frozen=True)
@@ -84,11 +91,14 @@ class Depth:
         return self.index < self.count // fraction
 
     @property
+    def outer(self) -> bool:
+        """In the first or the last eighth."""
+        return self.in_first(8) or self.index >= 7 * self.count // 8
+
+    @property
     def favoured(self) -> bool:
-        """The first and last eighth, and every third between."""
-        return (
-            self.in_first(8) or self.index >= 7 * self.count // 8 or (self.index - self.count // 8) % 3 == 2
-        )
+        """The outer ones, and every third between."""
+        return self.outer or (self.index - self.count // 8) % 3 == 2
 
 
 def is_quantizable(tensor: TensorInfo) -> bool:
@@ -106,13 +116,17 @@ def fitting_type(chosen: T, row_length: int) -> T:
 
 
 def mixed_type(preset: Preset, tensor: TensorInfo, role: Role, depth: Depth, facts: Facts) -> T:
+    if preset.base is T.MXFP4:
+        return T.MXFP4 if tensor.matrix_count > 1 else T.Q8_0
     if role is Role.OUTPUT or (role is Role.EMBEDDING and facts.tied):
         eight_bits = (
             preset.base is T.Q8_0
             or facts.architecture == "falcon"
             or tensor.row_length % block_length(preset.base)
         )
-        return T.Q8_0 if eight_bits else T.Q6_K
+        return T.Q8_0 if eight_bits else T.Q5_K if preset.base in NEED_IMATRIX else T.Q6_K
+    if preset.is_below_three_bits:
+        return _below_three_bits(preset, role, depth, facts) or preset.base
     if role in (Role.VALUES, Role.KEYS) and facts.experts == 8:
         return T.Q8_0
     if role is Role.VALUES:
@@ -122,7 +136,20 @@ def mixed_type(preset: Preset, tensor: TensorInfo, role: Role, depth: Depth, fac
         return _down(depth, facts).get(preset.name) or preset.base
     if role is Role.ATTENTION_OUTPUT:
         return _attention_output(facts).get(preset.name) or preset.base
-    return preset.base
+    return _others(role, depth).get(preset.name) or preset.base
+
+
+def _below_three_bits(preset: Preset, role: Role, depth: Depth, facts: Facts) -> T | None:
+    is_larger = preset.name in ("IQ2_S", "IQ2_M")
+    raised = T.IQ3_S if is_larger else T.Q2_K
+    attention_output = raised if is_larger else T.IQ2_XXS if preset.name.startswith("IQ1") else None
+    return {
+        Role.EMBEDDING: raised,
+        Role.VALUES: T.Q4_K if facts.heads_per_kv_head >= 4 or facts.experts >= 4 else raised,
+        Role.KEYS: T.Q4_K if facts.experts == 8 else None,
+        Role.ATTENTION_OUTPUT: T.Q5_K if facts.experts == 8 else attention_output,
+        Role.DOWN: raised if depth.in_first(8) else None,
+    }.get(role)
 
 
 # Each of these gives the presets that leave their base type. None stays with it.
@@ -133,7 +160,9 @@ def _values(depth: Depth, facts: Facts) -> Exceptions:
     shared = facts.heads_per_kv_head >= 4
     return {
         "Q2_K": T.Q4_K if shared else T.Q3_K,
-        "Q2_K_S": T.Q4_K if shared else None,
+        **dict.fromkeys(("Q2_K_S", "IQ3_XS", "IQ3_S"), T.Q4_K if shared else None),
+        "IQ3_XXS": T.Q4_K if shared else None if facts.has_imatrix else T.IQ3_S,
+        "IQ3_M": T.Q4_K,
         "Q3_K_M": T.Q5_K if depth.index < 2 else T.Q4_K,
         "Q3_K_L": T.Q5_K,
         "Q4_K_S": T.Q5_K if depth.index < 4 else None,
@@ -147,6 +176,8 @@ def _down(depth: Depth, facts: Facts) -> Exceptions:
     exceptions: Exceptions = {
         "Q2_K": T.Q3_K,
         "Q2_K_S": T.Q4_K if early else None,
+        "IQ3_XXS": None if facts.has_imatrix else T.Q4_K if early else T.Q3_K,
+        "IQ3_M": T.Q4_K if early or (facts.experts == 8 and depth.favoured) else None,
         "Q3_K_M": T.Q5_K if depth.in_first(16) else T.Q4_K,
         "Q3_K_L": T.Q5_K,
         "Q4_K_S": T.Q5_K if early else None,
@@ -169,5 +200,14 @@ def _attention_output(facts: Facts) -> Exceptions:
     if facts.architecture == "falcon":
         return {"Q3_K_L": T.Q4_K}
     if facts.experts == 8:
-        return dict.fromkeys(("Q2_K", "Q3_K_S", "Q3_K_M", "Q4_K_S", "Q4_K_M", "IQ4_NL", "IQ4_XS"), T.Q5_K)
-    return {"Q2_K": T.Q3_K, "Q3_K_M": T.Q4_K, "Q3_K_L": T.Q5_K}
+        k_quants = ("Q2_K", "Q3_K_S", "Q3_K_M", "Q4_K_S", "Q4_K_M")
+        return dict.fromkeys((*k_quants, "IQ3_XXS", "IQ3_XS", "IQ3_S", "IQ3_M", "IQ4_NL", "IQ4_XS"), T.Q5_K)
+    return {"Q2_K": T.Q3_K, "IQ3_XXS": T.IQ3_S, "IQ3_M": T.Q4_K, "Q3_K_M": T.Q4_K, "Q3_K_L": T.Q5_K}
+
+
+def _others(role: Role, depth: Depth) -> Exceptions:
+    if role in (Role.QUERIES, Role.KEYS):
+        return {"IQ3_XXS": T.IQ2_S, "IQ3_XS": T.IQ3_XXS}
+    if role in (Role.UP, Role.GATE):
+        return {"IQ3_XS": None if depth.outer else T.IQ3_XXS}
+    return {"IQ3_XXS": T.IQ3_S} if role is Role.EMBEDDING else {}

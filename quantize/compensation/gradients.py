@@ -102,7 +102,7 @@ class GradientHessians:
     def _estimate_shares(self, inputs: Mapping[str, Hessian]) -> None:
         def estimate(name: str, hessian: Hessian) -> None:
             rows = Gradients(self._shelf).row_factor(name, 0)
-            share = factorise_columns(*hessian, 1).share_left * (rows.share_left if rows else 1)
+            share = factorise_columns(*hessian).share_left * (rows.share_left if rows else 1)
             self._shelf[f"left/{name}"] = np.array(share)
 
         list(self._pool.map(estimate, inputs, inputs.values()))

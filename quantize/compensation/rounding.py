@@ -3,6 +3,7 @@
 H, of the columns, comes from the matrix's inputs. G, of the rows, comes from the gradients at its outputs.
 """
 
+from collections.abc import Iterator
 from concurrent.futures import Executor
 from functools import partial
 
@@ -10,11 +11,14 @@ import numpy as np
 
 from ggufkit.format.model import Bytes, Floats, TensorType
 from ggufkit.quantize import blocks
+from ggufkit.quantize.codebooks import CODEBOOKS, OCTET
 from ggufkit.quantize.compensation.factors import Factor
-from ggufkit.quantize.encoding import Encoded
+from ggufkit.quantize.encoding import BLOCK_TYPES, Encoded
 from ggufkit.quantize.grids import GRIDS, Grid
 from ggufkit.quantize.kernels.feedback import round_panel
 from ggufkit.quantize.kernels.lanes import LANES
+from ggufkit.quantize.kernels.words import search_words
+from ggufkit.quantize.words import FINE_NUDGES, Words, by_column, search_of
 
 _PANEL = 128  # columns whose feedback the kernel handles; the rest is a matrix product
 _UNRELATED_ROWS = 128
@@ -23,11 +27,48 @@ _TURNS = 16
 
 def round_against(rows: Floats, kind: TensorType, columns: Factor) -> Encoded:
     """Rows that do not affect each other."""
+    reach = BLOCK_TYPES[kind].reach
+    rows = np.ascontiguousarray(rows.clip(-reach, reach))
+    return (_round_to_words if kind in CODEBOOKS else _round_to_grid)(rows, kind, columns)
+
+
+def _panels(width: int, group_length: int) -> Iterator[tuple[slice, slice]]:
+    """The columns and the groups of each, the last first."""
+    for stop in range(width, 0, -_PANEL):
+        start = max(stop - _PANEL, 0)
+        yield slice(start, stop), slice(start // group_length, stop // group_length)
+
+
+def _round_to_words(rows: Floats, kind: TensorType, columns: Factor) -> Encoded:
+    book, order, (inverses, costs) = CODEBOOKS[kind], columns.order, columns.octets
+    length, word_length, weights = book.group_length, book.words.shape[1], by_column(rows)
+    words, search = Words.guessed(weights, book, costs[np.argsort(order)]), search_of(book, FINE_NUDGES)
+    shares, _ = blocks.importance_shares(costs, len(order), length, 1)
+    weights, errors = weights[order], np.empty_like(weights)
+    for panel, _ in _panels(len(order), length):
+        places, inverse = order[panel], inverses[panel.start // OCTET : panel.stop // OCTET]
+        groups, coded = places[::length] // length, places[::word_length] // word_length
+        outer, inner = (
+            (inverse @ feedback.reshape(len(inverse), OCTET, -1)).reshape(feedback.shape)
+            for feedback in (
+                columns.feedback[panel, panel.stop :] @ errors[panel.stop :],
+                columns.feedback[panel, panel],
+            )
+        )
+        units, *found = words.units[groups], words.scales[groups], words.levels[places], words.codes[coded]
+        search_words(search, weights[panel], weights[panel] + outer, inner, shares[panel], units, *found)
+        words.scales[groups], words.levels[places], words.codes[coded] = found
+        errors[panel] = weights[panel] - words.levels[places] * (units * words.scales[groups]).repeat(
+            length, axis=0
+        )
+    return Encoded(words.packed(kind, len(rows)), words.values(len(rows)))
+
+
+def _round_to_grid(rows: Floats, kind: TensorType, columns: Factor) -> Encoded:
     grid, order = GRIDS[kind], columns.order
     places = np.argsort(order)
-    rows = np.ascontiguousarray(rows.clip(-grid.reach, grid.reach))
     scales = blocks.fit_scales(rows, grid, columns.costs[places])
-    errors = _feed_back(np.pad(rows, ((0, -len(rows) % LANES), (0, 0))).T[order], grid, columns, scales)
+    errors = _feed_back(by_column(rows)[order], grid, columns, scales)
     codes = blocks.round_rows(rows - errors[places, : len(rows)].T, grid, scales)
     return Encoded(blocks.pack_rows(codes, kind, scales), blocks.grid_values(codes, grid, scales))
 
@@ -40,12 +81,10 @@ def _feed_back(weights: Floats, grid: Grid, columns: Factor, scales: blocks.Scal
         values[groups // grid.group_count] for values in (scales.units, scales.offset_units)
     )
     errors, costs = np.empty_like(weights), columns.costs / columns.costs.max()
-    for stop in range(len(weights), 0, -_PANEL):
-        panel = slice(max(stop - _PANEL, 0), stop)
-        part = slice(panel.start // grid.group_length, stop // grid.group_length)
+    for panel, part in _panels(len(weights), grid.group_length):
         round_panel(
             weights[panel],
-            weights[panel] + columns.feedback[panel, stop:] @ errors[stop:],
+            weights[panel] + columns.feedback[panel, panel.stop :] @ errors[panel.stop :],
             np.ascontiguousarray(columns.feedback[panel, panel]),
             costs[panel],
             grid.levels,

@@ -15,12 +15,11 @@ from ggufkit.forward.graph import Graph, Stage
 from ggufkit.forward.machine import Machine
 from ggufkit.forward.settings import Settings
 from ggufkit.forward.weights import load
-from ggufkit.quantize.compensation.factors import Factor, Hessian, factorise_columns, no_feedback
+from ggufkit.quantize.compensation.factors import Factor, Grouping, Hessian, factorise_columns, no_feedback
 from ggufkit.quantize.compensation.gradients import BAND, Gradients
 from ggufkit.quantize.compensation.rounding import round_matrix
 from ggufkit.quantize.compensation.streams import Group, Statistics, Streams
 from ggufkit.quantize.encoding import Encoded, check_range
-from ggufkit.quantize.grids import GRIDS
 from ggufkit.quantize.pipeline import PlanWriter
 from ggufkit.quantize.recipe import is_quantizable
 from ggufkit.quantize.sensitivity import Sensitivity
@@ -96,7 +95,7 @@ class Compensation:
             counts[expert] = hessian.tokens if hessian else 0
             factor = cache(partial(self._factor, hessian, choices[0].source))
             for choice in choices:
-                self._round(choice.source, expert, factor(GRIDS[choice.type].group_length), pull)
+                self._round(choice.source, expert, factor(Grouping.of(choice.type)), pull)
         self.shelf[f"tokens/{group.names[0]}"] = counts
         for name in group.names:
             streams.weights.substitute(self.writer.close(name))
@@ -122,11 +121,11 @@ class Compensation:
             self.shelf[f"rounded/{source.name}/{row}"] = encoded.data
             self.shelf[f"intended/{source.name}/{row}"] = encoded.intended[:_CHECKED_ROWS]
 
-    def _factor(self, hessian: Hessian | None, tensor: Tensor, group_length: int) -> Factor:
+    def _factor(self, hessian: Hessian | None, tensor: Tensor, grouping: Grouping) -> Factor:
         if hessian is None:  # an expert that no token reached
             return no_feedback(np.ones(tensor.row_length, np.float32))
         with all_threads(self.machine.threads):
-            return factorise_columns(*hessian, group_length)
+            return factorise_columns(*hessian, grouping)
 
     def _pull(self, group: Group, statistics: Statistics) -> Pull | None:
         if (drift := statistics.drift) is None:

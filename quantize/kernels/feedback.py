@@ -9,14 +9,12 @@ import numpy as np
 from ggufkit.format.model import Floats
 from ggufkit.quantize.kernels.jit import helper, kernel
 from ggufkit.quantize.kernels.lanes import LANES, Lanes, load, maximum, minimum, rint, splat, store, where
-from ggufkit.quantize.kernels.tiles import clamp, nearest_level, reciprocal, to_half
+from ggufkit.quantize.kernels.tiles import clamp, fed_back, nearest_level, reciprocal, storable
 
 
 @helper
 def _storable(value: Lanes, unit: Lanes, low: int, high: int) -> Lanes:
-    if high == 0:
-        return to_half(value)
-    return unit * clamp(rint(value * reciprocal(unit)), low, high)
+    return storable(value, unit, reciprocal(unit), low, high)
 
 
 @helper
@@ -77,11 +75,7 @@ def round_panel(
             start, stop, at = group * length, (group + 1) * length, group * stride + row
             low, high = splat(np.inf), splat(-np.inf)
             for column in range(start, stop):
-                target = load(tiles[1], column * LANES)
-                for done in range(stop, columns):
-                    target = (
-                        target + load(tiles[2], done * LANES) * feedback[np.uintp(column), np.uintp(done)]
-                    )
+                target = fed_back(load(tiles[1], column * LANES), tiles[2], feedback, column, stop, columns)
                 store(tiles[1], column * LANES, target)
                 low, high = minimum(target, low), maximum(target, high)
             peak, unit, offset_unit = (
@@ -102,7 +96,7 @@ def round_panel(
                     offset = _storable(step * -below - low, offset_unit, 0, scale_limit)
                 elif turn:
                     step = peak * (1 / candidates[turn - 1, 0])
-                    step = _storable(step, unit, -scale_limit, max(scale_limit - 1, 0))
+                    step = _storable(step, unit, -scale_limit, scale_limit - (scale_limit > 0))
                 loss = _round_group(
                     tiles, feedback, costs, (start, stop), (step, offset), (levels, boundaries)
                 )

@@ -10,6 +10,7 @@ from numba import njit
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
+_BARE = _OPTIONS | {"_nrt": False}  # helpers allocate nothing, so their arrays need no reference counts
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 _DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:12]
 
@@ -28,5 +29,5 @@ def kernel(function: Function) -> Function:
 def helper(function: Function) -> Function:
     """A function that only kernels call. It is inlined, so its vectors stay in registers."""
     return cast(
-        Function, njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+        Function, njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_BARE)(function)
     )

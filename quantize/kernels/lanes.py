@@ -20,6 +20,7 @@ _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INTEGERS = ir.VectorType(ir.IntType(32), LANES)
 _BYTES = ir.VectorType(ir.IntType(8), LANES)
 _FLAGS = ir.VectorType(ir.IntType(1), LANES)
+_TAG = 127
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
@@ -35,12 +36,15 @@ class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
         super().__init__(manager, kind, _FLOATS if kind == _lanes else _FLAGS)
 
 
+def _repeated(builder: Any, number: Any, vector: Any) -> Any:
+    single = builder.insert_element(vector(ir.Undefined), number, ir.IntType(32)(0))
+    return builder.shuffle_vector(single, single, _INTEGERS(None))
+
+
 def _as_vector(context: Any, builder: Any, value: Any, kind: Any) -> Any:
     if isinstance(kind, _VectorType):
         return value
-    number = context.cast(builder, value, kind, types.float32)
-    single = builder.insert_element(_FLOATS(ir.Undefined), number, ir.IntType(32)(0))
-    return builder.shuffle_vector(single, single, _INTEGERS(None))
+    return _repeated(builder, context.cast(builder, value, kind, types.float32), _FLOATS)
 
 
 def _operation(emit: Callable[..., Any], arity: int, result: Any = _lanes) -> Any:
@@ -89,6 +93,20 @@ def _keep_exponent(builder: Any, a: Any) -> Any:
     return builder.bitcast(exponent, _FLOATS)
 
 
+def _put_tag(typing: Any, vector: Any, tag: Any) -> Any:
+    """The values with a number below 128 in place of their lowest bits, so that a minimum brings it along."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        high = builder.and_(builder.bitcast(values[0], _INTEGERS), _INTEGERS([~_TAG] * LANES))
+        return builder.bitcast(builder.or_(high, _repeated(builder, values[1], _INTEGERS)), _FLOATS)
+
+    return _lanes(_lanes, types.int32), generate
+
+
+def _get_tag(builder: Any, a: Any) -> Any:
+    return builder.sitofp(builder.and_(builder.bitcast(a, _INTEGERS), _INTEGERS([_TAG] * LANES)), _FLOATS)
+
+
 for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
     _define_operator(getattr(operator, _name), _arithmetic(_instruction))
 for _name, _sign in {"lt": "<", "gt": ">"}.items():
@@ -102,6 +120,8 @@ maximum = _operation(lambda builder, a, b: builder.select(builder.fcmp_ordered("
 magnitude = _llvm_function("llvm.fabs")
 rint = _llvm_function("llvm.rint")
 power_of_two_below = _operation(_keep_exponent, 1)
+tagged = intrinsic(_put_tag)
+tag_of = _operation(_get_tag, 1)
 
 
 def _address(context: Any, builder: Any, signature: Any, values: Any, vector: Any) -> Any:

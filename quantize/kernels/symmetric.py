@@ -11,6 +11,7 @@ from ggufkit.quantize.kernels.tiles import (
     load_tile,
     nearest_level,
     reciprocal,
+    storable,
     to_half,
     to_unit,
 )
@@ -27,9 +28,7 @@ def _signed_peak(values: Floats, first: int, count: int) -> Lanes:
 
 @helper
 def _storable(step: Lanes, unit: Lanes, per_unit: Lanes, scale_limit: int) -> Lanes:
-    if scale_limit == 0:
-        return to_half(step)
-    return unit * clamp(rint(step * per_unit), -scale_limit, scale_limit - 1)
+    return storable(step, unit, per_unit, -scale_limit, scale_limit - (scale_limit > 0))
 
 
 @helper
@@ -101,5 +100,5 @@ def fit_symmetric(
                     block_qx + scale * best_qx * share,
                     block_qq + scale * scale * best_qq * share,
                 )
-            if scale_limit:  # the least-squares unit for the integer scales and codes that were chosen
+            if scale_limit > 0:  # the least-squares unit for the integer scales and codes that were chosen
                 change_unit(steps, units, block, row, unit, to_half(block_qx * reciprocal(block_qq)))

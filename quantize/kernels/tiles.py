@@ -1,4 +1,4 @@
-"""What both scale searches share.
+"""What the searches share.
 
 A search works on a tile: one block of each of 16 rows, transposed so that a vector lane is a row.
 Every sum and maximum then runs down a lane, and all lanes share each column's importance.
@@ -78,6 +78,24 @@ def change_unit(values: Floats, units: Floats, block: int, row: int, old: Lanes,
     for group in range(block * group_count, (block + 1) * group_count):
         at = group * stride + row
         store(values, at, rint(load(values, at) * per_old) * new)
+
+
+@helper
+def storable(value: Lanes, unit: Lanes, per_unit: Lanes, low: int, high: int) -> Lanes:
+    """A multiple of `unit` up to `high`. At 0 it is a float16 instead, and below that a power of two."""
+    if high == 0:
+        return to_half(value)
+    if high < 0:
+        return power_of_two_below(value * 2**0.5)
+    return unit * clamp(rint(value * per_unit), low, high)
+
+
+@helper
+def fed_back(target: Lanes, errors: Floats, feedback: Floats, column: int, start: int, stop: int) -> Lanes:
+    """A column's target, with its share of the errors of the columns from `start` to `stop`."""
+    for done in range(start, stop):
+        target = target + load(errors, done * LANES) * feedback[np.uintp(column), np.uintp(done)]
+    return target
 
 
 @helper

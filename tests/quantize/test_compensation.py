@@ -8,10 +8,9 @@ import torch
 from gguf import quants
 
 from ggufkit.format.model import TensorInfo, TensorType
-from ggufkit.quantize.compensation.factors import factorise_columns, factorise_rows
+from ggufkit.quantize.compensation.factors import Grouping, factorise_columns, factorise_rows
 from ggufkit.quantize.compensation.rounding import round_matrix
-from ggufkit.quantize.encoding import encode_rows
-from ggufkit.quantize.grids import GRIDS
+from ggufkit.quantize.encoding import BLOCK_TYPES, encode_rows
 from ggufkit.quantize.moments import Moments
 
 ROWS, COLUMNS = 200, 512  # the rows do not fill their last tile
@@ -28,7 +27,7 @@ def related(tokens, width, seed):
 
 def compensated(kind, inputs, gradients=None, hessian=None):
     hessian = inputs.T @ inputs if hessian is None else hessian
-    columns = factorise_columns(hessian, len(inputs), GRIDS[kind].group_length)
+    columns = factorise_columns(hessian, len(inputs), Grouping.of(kind))
     rows = None if gradients is None else factorise_rows(gradients.T @ gradients, len(gradients))
     with ThreadPoolExecutor(2) as pool:
         encoded = round_matrix(WEIGHTS, kind, columns, rows, pool, 2)
@@ -49,7 +48,7 @@ def loss(values, gradients=None):
     return np.square(errors if gradients is None else errors @ gradients.T).mean()
 
 
-@pytest.mark.parametrize("kind", GRIDS, ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", BLOCK_TYPES, ids=lambda kind: kind.name)
 def test_each_side_lowers_the_error_of_every_type(kind):
     inputs, gradients, unseen = related(8000, COLUMNS, 1), related(8000, ROWS, 2), related(500, ROWS, 3)
     one_side = compensated(kind, inputs)
@@ -57,7 +56,9 @@ def test_each_side_lowers_the_error_of_every_type(kind):
     assert loss(compensated(kind, inputs, gradients), unseen) < 0.95 * loss(one_side, unseen)
 
 
-@pytest.mark.parametrize("kind", [TensorType.Q4_K, TensorType.IQ4_NL], ids=lambda kind: kind.name)
+@pytest.mark.parametrize(
+    "kind", [TensorType.Q4_K, TensorType.IQ4_NL, TensorType.IQ2_S], ids=lambda kind: kind.name
+)
 @pytest.mark.parametrize(
     "inputs",
     [

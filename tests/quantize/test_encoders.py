@@ -10,10 +10,9 @@ from hypothesis import strategies as st
 from fixtures import ggml
 from ggufkit import GgufkitError
 from ggufkit.format.model import TensorInfo, TensorType
-from ggufkit.quantize.encoding import encode_rows
-from ggufkit.quantize.grids import GRIDS
+from ggufkit.quantize.encoding import BLOCK_TYPES, encode_rows
 
-every_type = pytest.mark.parametrize("kind", GRIDS, ids=lambda kind: kind.name)
+every_type = pytest.mark.parametrize("kind", BLOCK_TYPES, ids=lambda kind: kind.name)
 
 
 def encode(rows, kind, importance=None):

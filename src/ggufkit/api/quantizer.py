@@ -20,10 +20,11 @@ from ggufkit.imatrix.files import read_imatrix
 from ggufkit.imatrix.matching import check_belongs, importance_for
 from ggufkit.imatrix.matrix import Imatrix
 from ggufkit.imatrix.provenance import CALIBRATED, provenance_keys
-from ggufkit.quantize.encoding import ENCODING, WEIGHTS_A_SECOND
+from ggufkit.quantize.encoding import ENCODING, encoding_seconds
 from ggufkit.quantize.overrides import parse_key_overrides
 from ggufkit.quantize.pipeline import Importance, write_plans
-from ggufkit.quantize.plan import EFFORT_KEY, Plan, make_plan, report_fallbacks
+from ggufkit.quantize.plan import EFFORT_KEY, Plan, make_plan, report_fallbacks, require_no_imatrix_needed
+from ggufkit.quantize.presets import COPY
 from ggufkit.runtime.errors import GgufkitError, listing
 from ggufkit.runtime.output import Output
 from ggufkit.runtime.progress import Reporter
@@ -76,6 +77,8 @@ class Quantizer:
     def order(self, aim: Aim, destination: Destination) -> Order:
         source, weighted = self.source, bool(self.given_matrix or self.calibration)
         plan = make_plan(source, aim.preset, self._overrides, weighted, self.reporter)
+        if not weighted and not self.request.dry_run:
+            require_no_imatrix_needed(plan)
         plan = replace(plan, split=self._split)
         if aim.preset.is_quantized:
             plan = plan.with_keys({EFFORT_KEY: string(aim.effort)} | self._overrides.keys)
@@ -103,10 +106,12 @@ class Quantizer:
         if matrix:
             matrix = _selected(matrix, request.include_weights, request.exclude_weights)
             keys = provenance_keys(matrix, str(request.imatrix or CALIBRATED), len(matrix.entries))
-            plans = [plan.with_keys(keys | self._overrides.keys) for plan in plans]
+            plans = [
+                plan if plan.preset is COPY else plan.with_keys(keys | self._overrides.keys) for plan in plans
+            ]
         fit = self.resources.fitted or self.resources.fit([ENCODING])  # calibration has planned for this too
-        weights = len(plans) * sum(tensor.weight_count for tensor in self.source.tensors.values())
-        self.resources.expect(Estimate(weights / (WEIGHTS_A_SECOND * fit.jobs), fit.peak, 0))
+        seconds = sum(encoding_seconds(choice.target) for plan in plans for choice in plan.choices)
+        self.resources.expect(Estimate(seconds / fit.jobs, fit.peak, 0))
         if request.dry_run:
             return plans
         importance = importance_for(matrix, self.source) if matrix else {}

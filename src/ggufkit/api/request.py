@@ -8,7 +8,7 @@ from ggufkit.api.aim import Aim
 from ggufkit.api.calibration import Calibration
 from ggufkit.api.opening import StrPath
 from ggufkit.quantize.overrides import Overrides, parse_type_rule
-from ggufkit.quantize.presets import find_tensor_type
+from ggufkit.quantize.presets import find_tensor_type, missing_imatrix
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.text import read_text
@@ -77,8 +77,8 @@ class Request:
         if self.keep_split and self.split_max_size:
             raise GgufkitError("--keep-split and --split-max-size cannot be used together.", usage=True)
         weighted = self.imatrix or self.calibrate or aim.measures
-        if aim.preset.name == "Q2_K_S" and not weighted and not self.dry_run:
-            raise GgufkitError("Q2_K_S needs an importance matrix.", "Add --calibrate, or --imatrix FILE.")
+        if aim.preset.needs_imatrix and not weighted and not self.dry_run:
+            raise missing_imatrix(aim.preset.name)
         return aim
 
     def overrides(self, reporter: Reporter) -> Overrides:
