@@ -22,15 +22,19 @@ def generated(path, maker, *arguments):
     return path
 
 
-def quantize(space):
-    sample = generated_layers(space)
-    for preset, target in SPEED_UPS.items():
-        _, peer = space.peer_quantize(preset)
-        space.our_quantize(preset, sample)  # warms the kernel cache
-        _, ours = space.our_quantize(preset, imatrix=space.imatrix(), repeats=3)
-        goal = f"{target}×" + (", 600 MB" if preset == "Q4_K_M" else "")
+def codebooks(space):
+    quantize(space, {"IQ3_M": 3, "IQ2_M": 3}, layers=3)
+
+
+def quantize(space, speed_ups=SPEED_UPS, layers=None):
+    source = layers and generated_layers(space, layers)
+    for preset, target in speed_ups.items():
+        _, peer = space.peer_quantize(preset, source)
+        space.our_quantize(preset, generated_layers(space), space.imatrix())  # warms the kernel cache
+        _, ours = space.our_quantize(preset, source, space.imatrix(), repeats=3)
+        goal = f"{target}×" + (", 600 MB" if layers or preset == "Q4_K_M" else "")
         row(
-            f"{preset} with an imatrix",
+            f"{preset} with an imatrix" + (f", {layers} layers" if layers else ""),
             shown(ours),
             f"`llama-quantize`: {shown(peer)}",
             f"{peer.seconds / ours.seconds:.1f}× the speed",
@@ -172,7 +176,7 @@ def help_screen(space):
 
 JOBS = {
     job.__name__: job
-    for job in (quantize, many_types, convert, imatrix, inspect, help_screen, vocabulary, experts)
+    for job in (quantize, codebooks, many_types, convert, imatrix, inspect, help_screen, vocabulary, experts)
 }
 
 if __name__ == "__main__":

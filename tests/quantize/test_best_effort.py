@@ -20,7 +20,7 @@ def divergence(llama, file, reference):
         return mean_divergence(exact.logits(ids), quantized.logits(ids))
 
 
-@pytest.mark.parametrize("preset", ["Q3_K_M", "Q4_0"])
+@pytest.mark.parametrize("preset", ["Q3_K_M", "Q4_0", "IQ3_XXS"])
 def test_best_effort_beats_fast_effort_with_the_same_types(gguf, llama, tiny_gguf, preset):
     for effort in ("fast", "best"):
         options = ("--calibrate", "--effort", effort, "-c", 256, "--chunks", 32)

@@ -7,6 +7,7 @@ import pytest
 
 import ggufkit
 from fixtures.checkpoints import mean_divergence, save_checkpoint
+from fixtures.families import all_cases
 from fixtures.readers import bytes_of, imatrix_of, metadata_of, types_of, values_of
 from fixtures.shapes import settings, write_gguf
 from ggufkit.quantize import blocks
@@ -40,6 +41,27 @@ def test_each_preset_is_as_good_as_llama_quantizes_and_runs(gguf, llama, tiny_gg
             divergences[side] = mean_divergence(reference, model.logits(ids))
     assert errors["ours"] <= errors["theirs"]
     assert divergences["ours"] < 1.5 * divergences["theirs"]
+
+
+def test_mxfp4_moe_is_as_good_as_llama_quantizes_and_runs(gguf, llama, tmp_path):
+    source = ggufkit.convert_model(all_cases()["mixtral-plain"](tmp_path / "mixtral"), outtype="f32").path
+    llama.run("llama-quantize", source, "theirs.gguf", "MXFP4_MOE")
+    assert gguf("quantize", source, "ours.gguf", "mxfp4_moe").status == 0
+    assert types_of("ours.gguf") == types_of("theirs.gguf")
+    exact, ours, theirs = map(values_of, (source, "ours.gguf", "theirs.gguf"))
+    experts = [name for name, kind in types_of("ours.gguf").items() if kind == "MXFP4"]
+    assert experts and all("_exps" in name for name in experts)
+    for name in experts:
+        assert np.linalg.norm(ours[name] - exact[name]) <= np.linalg.norm(theirs[name] - exact[name])
+    assert ggufkit.verify_file("ours.gguf", source=source, llama_cpp=llama.folder).passed
+
+
+def test_copy_keeps_every_byte(gguf, llama, tiny_gguf, imatrix):
+    assert gguf("quantize", tiny_gguf, "first.gguf", "IQ2_M", "--imatrix", imatrix).status == 0
+    assert gguf("quantize", "first.gguf", "ours.gguf", "copy").status == 0
+    llama.run("llama-quantize", "first.gguf", "theirs.gguf", "COPY")
+    assert Path("ours.gguf").read_bytes() == Path("first.gguf").read_bytes()
+    assert bytes_of("ours.gguf") == bytes_of("theirs.gguf")
 
 
 def test_one_step_from_a_checkpoint_equals_three(gguf, tiny_llama, text_file):

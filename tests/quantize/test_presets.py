@@ -22,6 +22,11 @@ MODELS = {
     "qwen2 72B": {"architecture": "qwen2", "layers": 80},
     "8 experts": {"layers": 10, "experts": 8, "kv_heads": 1},
     "4 experts": {"layers": 10, "experts": 4},
+    "a shared expert": {
+        "layers": 17,
+        "experts": 4,
+        "names": ("ffn_gate_shexp", "ffn_up_shexp", "ffn_down_shexp"),
+    },
     "falcon": {
         "architecture": "falcon",
         "layers": 17,
@@ -45,15 +50,15 @@ MODELS = {
 def write_model(
     folder, architecture="llama", tied=False, experts=0, names=DENSE, stacks=("blk",), extra=(), **shape
 ):
+    if experts:
+        names = (*ATTENTION, "ffn_gate_inp", *(name for name in names if name not in DENSE))
     more = {"expert_count": experts, "expert_used_count": 2} if experts else {}
     keys = settings(**shape, **more, **{"attention.relative_buckets_count": 32})
     matrix = np.zeros((2, keys["embedding_length"]), np.float16)
     tensors = {f"{name}.weight": matrix for name in ("token_embd", *extra, *(() if tied else ("output",)))}
     for prefix in (f"{stack}.{layer}." for stack in stacks for layer in range(shape["layers"])):
         tensors[f"{prefix}attn_norm.weight"] = matrix[0].astype(np.float32)
-        tensors |= {
-            f"{prefix}{name}.weight": matrix for name in ((*ATTENTION, "ffn_gate_inp") if experts else names)
-        }
+        tensors |= {f"{prefix}{name}.weight": matrix for name in names}
         for name in ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps") if experts else ():
             tensors[f"{prefix}{name}.weight"] = np.stack([matrix] * experts)
     entries = {
@@ -78,7 +83,7 @@ def test_every_preset_picks_llama_quantizes_types(gguf, llama, tmp_path, model):
     file = write_model(tmp_path, **MODELS[model])
     for preset in PRESETS:
         assert_same_types(gguf, llama, file, preset, "--imatrix", "imatrix.dat")
-    for preset in ("Q4_0", "Q5_0", "IQ4_NL", "IQ4_XS"):  # the ones that an imatrix changes
+    for preset in ("Q4_0", "Q5_0", "IQ3_XXS", "IQ4_NL", "IQ4_XS"):  # the ones that an imatrix changes
         assert_same_types(gguf, llama, file, preset)
 
 

@@ -33,11 +33,17 @@ def test_the_choice_equals_an_exhaustive_search(seed):
     assert cheapest(menus, 500, enough=0) == list(best)
 
 
-@pytest.mark.parametrize("bits", [3.1, 4.0, 5.3, 8.0, 12.0])
+@pytest.mark.parametrize("bits", [2.2, 3.1, 4.0, 5.3, 8.0, 12.0])
 def test_the_file_fills_its_target_and_never_exceeds_it(gguf, tiny_llama, bits):
     made = gguf("quantize", tiny_llama, "--target-bpw", bits, "--json", *SHORT).json
     assert made["path"] == f"Tiny-1M-{bits:.2f}bpw.gguf"
     assert 0.99 * bits <= 8 * Path(made["path"]).stat().st_size / made["parameters"] <= bits
+
+
+def test_a_low_target_takes_codebook_types_and_runs(gguf, llama, tiny_gguf):
+    assert gguf("quantize", tiny_gguf, "q.gguf", "--effort", "best", "--target-bpw", 2.8, *SHORT).status == 0
+    assert len({kind for kind in types_of("q.gguf").values() if kind.startswith(("IQ2", "IQ3"))}) > 1
+    assert ggufkit.verify_file("q.gguf", source=tiny_gguf, llama_cpp=llama.folder).passed
 
 
 def test_an_impossible_target_is_refused_with_a_size_that_works(gguf, tiny_gguf):
