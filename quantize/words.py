@@ -19,7 +19,8 @@ from ggufkit.quantize.word_packing import WordFields, pack_words
 NUDGES = (0, -2, 2, -4, 4)
 FINE_NUDGES = (*NUDGES, 6, -8, 10)  # for best effort
 _HEADROOM = 1.2  # the largest group may want more than its guess
-_TEMPER = 0.65  # a power of the importances: one costly column should not set a guess alone
+# One costly column should not set a guess alone, so importances take a power, and a share is spread evenly.
+_TEMPER, _EVEN_SHARE = 0.75, 0.1
 _HALF_LEAST = 2.0**-24
 
 
@@ -72,6 +73,7 @@ class Words:
         shares, _ = importance_shares(
             None if importance is None else importance**_TEMPER, len(weights), length, count
         )
+        shares = shares * (1 - _EVEN_SHARE) + _EVEN_SHARE / length
         steps = _sums(shares, np.square(np.square(weights)), length) ** 0.25 / np.float32(book.typical_level)
         largest = steps.reshape(-1, count, steps.shape[1]).max(axis=1)
         units = _halves(largest * (_HEADROOM / book.scale_limit) + 0.5 * _HALF_LEAST).repeat(count, axis=0)

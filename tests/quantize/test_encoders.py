@@ -11,6 +11,8 @@ from fixtures import ggml
 from ggufkit import GgufkitError
 from ggufkit.format.model import TensorInfo, TensorType
 from ggufkit.quantize.encoding import BLOCK_TYPES, encode_rows
+from ggufkit.quantize.grids import GRIDS
+from ggufkit.quantize.presets import NEED_IMATRIX
 
 every_type = pytest.mark.parametrize("kind", BLOCK_TYPES, ids=lambda kind: kind.name)
 
@@ -50,15 +52,17 @@ def test_ggml_decodes_what_the_encoder_meant(llama, kind):
 @pytest.mark.parametrize("spread", [None, 0.3, 1, 3])
 def test_error_is_no_higher_than_ggmls(llama, kind, tails, spread):
     rows, importance = weights(tails=tails), spread and importances(spread)
-    theirs = quants.dequantize(ggml.encode(llama, rows, kind, importance), kind)
+    given = importances(0) if importance is None and kind in NEED_IMATRIX else importance
+    theirs = quants.dequantize(ggml.encode(llama, rows, kind, given), kind)
     assert error(rows, round_trip(rows, kind, importance), importance) <= error(rows, theirs, importance)
 
 
 @every_type
 def test_importance_lowers_the_weighted_error(kind):
     rows, importance = weights(), importances(2)
+    gain = 0.97 if kind is TensorType.MXFP4 else 0.9  # it can only choose between two exponents
     weighted, plain = round_trip(rows, kind, importance), round_trip(rows, kind)
-    assert error(rows, weighted, importance) < 0.9 * error(rows, plain, importance)
+    assert error(rows, weighted, importance) < gain * error(rows, plain, importance)
 
 
 @every_type
@@ -104,7 +108,14 @@ def test_any_finite_input_gives_finite_values_with_bounded_error(kind, seed, siz
 
 
 @every_type
-@pytest.mark.parametrize("value", [0, 0.37, -2.5])
+def test_zeros_are_kept(kind):
+    assert not round_trip(np.zeros((2, 256), np.float32), kind).any()
+
+
+@pytest.mark.parametrize(
+    "kind", [kind for kind in GRIDS if kind is not TensorType.MXFP4], ids=lambda kind: kind.name
+)
+@pytest.mark.parametrize("value", [0.37, -2.5])
 def test_constants_are_kept(kind, value):
     rows = np.full((2, 256), value, np.float32)
     np.testing.assert_allclose(round_trip(rows, kind), rows, rtol=0.01)

@@ -38,8 +38,8 @@ from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.shelf import Shelf
 
 # The time of each pass, in forward passes over its chunks.
-_BACKWARD_COST = 5
-_COMPENSATION_COST = 6
+_BACKWARD_COST = 8
+_COMPENSATION_COST = 10
 
 
 @dataclass(frozen=True)
