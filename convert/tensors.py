@@ -18,6 +18,7 @@ _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 _COMPARED_WEIGHTS = 1 << 22
 _SHOWN_FAULTS = 5
 _PREDICTION_FIELDS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
+_MOST_PREDICTION_LAYERS = 64
 _PREDICTION = "the multi-token prediction layers"
 
 
@@ -63,9 +64,8 @@ def map_tensors(
         tensors[name] = replace(computed(tensor) if needs_float32 else tensor, name=name)
 
     promised = max(int(config.real(field, 0)) for field in _PREDICTION_FIELDS)
-    unused = stored.unused(
-        {rf"layers\.{settings.layers + extra}\.": _PREDICTION for extra in range(min(promised, 64))}
-    )
+    predicting = _prediction_layers(stored, settings.layers, promised)
+    unused = stored.unused({rf"layers\.{layer}\.": _PREDICTION for layer in predicting})
     problems = faults[:_SHOWN_FAULTS]
     if len(faults) > _SHOWN_FAULTS:
         problems.append(f"and {len(faults) - _SHOWN_FAULTS:,} more like these")
@@ -93,6 +93,15 @@ def map_tensors(
                 "The config ties the output head to the embedding, but the stored head differs. It is kept."
             )
     return tensors
+
+
+def _prediction_layers(stored: StoredTensors, first: int, promised: int) -> list[int]:
+    """Those after the model's own that the config promises, or that hold a prediction layer's projection."""
+    return [
+        layer
+        for layer in range(first, first + _MOST_PREDICTION_LAYERS)
+        if layer < first + promised or f"layers.{layer}.eh_proj.weight" in stored
+    ]
 
 
 def _same_values(first: Tensor, second: Tensor) -> bool:
