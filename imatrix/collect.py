@@ -10,7 +10,8 @@ from ggufkit.forward.graph import Graph
 from ggufkit.forward.machine import Machine
 from ggufkit.forward.runner import Measurement, Runner
 from ggufkit.forward.settings import Settings
-from ggufkit.imatrix.matrix import Entry
+from ggufkit.imatrix.coverage import report_idle_layers
+from ggufkit.imatrix.matrix import Entry, require_storable
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.shelf import Shelf
@@ -46,6 +47,7 @@ class _SquareSums:
 
     def end_step(self) -> None:
         for name, entry in self._open.items():
+            require_storable(name, entry.sums)
             self._sums[name], self._counts[name] = entry.sums, entry.counts
         self._open.clear()
 
@@ -88,4 +90,6 @@ def collect(
         for state in final.states():
             sums.add(Measurement(_OUTPUT, 0, len(state), sums.measure(state)))
         sums.end_step()
-    return sums.entries()
+    entries = sums.entries()
+    report_idle_layers(settings.model.tensors, entries, reporter)
+    return entries

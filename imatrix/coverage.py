@@ -1,14 +1,17 @@
-"""How well calibration reached each expert."""
+"""How well calibration reached each layer and each expert."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
+from ggufkit.runtime.errors import listing
 from ggufkit.runtime.progress import Reporter
 
 # The mean of n squared normal values is off by sqrt(2 / n): a quarter, here.
 ENOUGH_TOKENS = 32
+_LAYER = re.compile(r"(\w+\.)?blk\.\d+")
 
 
 @dataclass(frozen=True)
@@ -49,3 +52,14 @@ def report_coverage(tokens: Mapping[str, np.ndarray], reporter: Reporter) -> Non
         "More text, and more varied text, is needed to reach them: raise --chunks (-1 for all), "
         "or add -f files."
     )
+
+
+def report_idle_layers(tensors: Iterable[str], measured: Iterable[str], reporter: Reporter) -> None:
+    """Names the layers that a file holds and the forward pass skips, such as prediction layers."""
+    reached = set(_layers_of(measured))
+    if idle := [layer for layer in _layers_of(tensors) if layer not in reached]:
+        reporter.note(f"Calibration never runs {listing(idle)}, whose tensors get no entry in the matrix.")
+
+
+def _layers_of(names: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(match[0] for match in map(_LAYER.match, names) if match))

@@ -44,6 +44,15 @@ class Imatrix:
         return {name: entry.counts for name, entry in self.entries.items()}
 
 
+def require_storable(name: str, sums: NDArray[np.float64]) -> None:
+    """Sums are kept in float64, but both file formats and the encoders take them as float32."""
+    if sums.max() > np.finfo(np.float32).max:
+        raise GgufkitError(
+            f"The inputs of {name} are too large for an importance matrix: their squares sum past float32.",
+            "A weight before it is probably broken.",
+        )
+
+
 def merge(parts: Sequence[Imatrix]) -> Imatrix:
     """The matrix of all the parts' text together, in chunks of the last part's size."""
     entries: dict[str, Entry] = {}
@@ -56,6 +65,7 @@ def merge(parts: Sequence[Imatrix]) -> Imatrix:
                         f"The matrices are of different models: their entries for {name} differ in size."
                     )
                 entry = earlier.by_expert(experts).plus(entry.by_expert(experts))
+                require_storable(name, entry.sums)
             entries[name] = entry
     chunk_size = parts[-1].chunk_size
     fingerprints = {part.fingerprint for part in parts} - {None}

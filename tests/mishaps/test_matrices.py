@@ -1,0 +1,130 @@
+"""Importance matrices of odd models, and matrices given to the wrong model."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ggufkit
+from fixtures.checkpoints import edit_weights, save_checkpoint
+from fixtures.families.qwen3_5 import save_dense
+from fixtures.readers import imatrix_of, metadata_of
+from fixtures.shapes import write_gguf
+from ggufkit.format.metadata import u32
+from ggufkit.format.model import array_tensor
+from ggufkit.format.reader import read_model
+from ggufkit.format.writer import write_unchanged
+from ggufkit.runtime.output import Output
+
+QUERY = "blk.0.attn_q.weight"
+
+
+@pytest.fixture
+def short(text_file):
+    return "-f", text_file, "-c", 32, "--chunks", 2
+
+
+def write_matrix(path, name, sums):
+    entry = {f"{name}.in_sum2": np.float32(sums), f"{name}.counts": np.float32([9])}
+    return write_gguf(path, "imatrix", {"chunk_count": 1}, entry)
+
+
+def test_a_layer_that_calibration_never_runs_is_named(gguf, short):
+    """As llama.cpp's converter writes Qwen3.5, with a prediction layer after the last."""
+    folder = save_dense("model", num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
+    model = read_model(ggufkit.convert_model(folder, "plain.gguf", outtype="f32").path)
+    assert "never runs" not in gguf("imatrix", "plain.gguf", *short, "-o", "plain-matrix.gguf").err
+    for name, tensor in list(model.tensors.items()):
+        if name.startswith("blk.1."):
+            copy = name.replace("blk.1.", "blk.2.")
+            model.tensors[copy] = replace(tensor, name=copy)
+    for part, shape in {"eh_proj": (256, 512), "enorm": 256, "hnorm": 256}.items():
+        name = f"blk.2.nextn.{part}.weight"
+        model.tensors[name] = array_tensor(name, np.ones(shape, np.float32))
+    model.metadata.update({"qwen35.block_count": u32(3), "qwen35.nextn_predict_layers": u32(1)})
+    write_unchanged(model, Output(Path("m.gguf")))
+
+    assert "never runs blk.2," in gguf("imatrix", "m.gguf", *short, "-o", "matrix.gguf").err
+    assert imatrix_of("matrix.gguf").keys() == imatrix_of("plain-matrix.gguf").keys()
+    outcome = gguf("quantize", "m.gguf", "Q4_0", "--imatrix", "matrix.gguf")
+    assert outcome.status == 0
+    assert "no entry for 8 tensors" in outcome.err and "blk.2.attn_q.weight" in outcome.err
+
+
+def scale_first_norm(folder, factor):
+    edit_weights(folder, lambda tensors: tensors["model.layers.0.input_layernorm.weight"].mul_(factor))
+
+
+def test_activations_past_the_f16_range_are_summed_exactly(gguf, own_llama, short):
+    gguf("imatrix", own_llama, *short, "-o", "plain.gguf")
+    scale_first_norm(own_llama, 2.0**20)
+    assert gguf("imatrix", own_llama, *short, "-o", "large.gguf").status == 0
+    plain, large = imatrix_of("plain.gguf"), imatrix_of("large.gguf")
+    np.testing.assert_array_equal(large[QUERY][0], plain[QUERY][0] * 2.0**40)
+    assert all(np.isfinite(sums).all() for sums, _ in large.values())
+
+
+@pytest.mark.parametrize("command", [("imatrix",), ("quantize", "Q4_0", "--calibrate")], ids=" ".join)
+def test_sums_that_float32_cannot_hold_are_refused(gguf, own_llama, text_file, command):
+    """Each chunk's sum is finite, and only their total is not. The matrices undo the scale."""
+
+    def inflate(tensors):
+        tensors["model.embed_tokens.weight"].fill_(1)
+        tensors["model.layers.0.input_layernorm.weight"].fill_(2.0**61)
+        for part in "qkv":
+            tensors[f"model.layers.0.self_attn.{part}_proj.weight"].mul_(2.0**-61)
+
+    edit_weights(own_llama, inflate)
+    outcome = gguf(command[0], own_llama, *command[1:], "-f", text_file, "-c", 32, "--chunks", 3)
+    assert outcome.failed_with("blk.0.attn_", "too large")
+    assert [path.name for path in Path().iterdir()] == ["own"]
+
+
+def test_merged_sums_that_float32_cannot_hold_are_refused(gguf):
+    for name in ("a.gguf", "b.gguf"):
+        write_matrix(name, QUERY, np.full(256, 3e38))
+    assert gguf("imatrix", "--in-file", "a.gguf,b.gguf", "-o", "sum.gguf").failed_with(QUERY, "too large")
+    assert not Path("sum.gguf").exists()
+
+
+def test_a_checkpoint_and_its_files_share_their_matrices(gguf, tiny_llama, short):
+    gguf("convert", tiny_llama, "--outtype", "f16", "-o", "f16.gguf")
+    gguf("quantize", tiny_llama, "Q4_0", "-o", "q4.gguf")
+    fingerprints = set()
+    for model in (tiny_llama, "f16.gguf", "q4.gguf"):
+        assert gguf("imatrix", model, *short, "-o", "matrix.gguf", "--force").status == 0
+        fingerprints.add(metadata_of("matrix.gguf")["ggufkit.imatrix.model_fingerprint"])
+    assert len(fingerprints) == 1
+    assert gguf("quantize", tiny_llama, "Q4_0", "--imatrix", "matrix.gguf").status == 0
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("other", "another model"), ("no tensor", "matches no tensor"), ("cut", "cut short")]
+)
+def test_a_wrong_matrix_is_refused_before_any_work(gguf, tiny_gguf, short, fault, cause):
+    path, events = Path("matrix.gguf"), []
+    if fault == "other":
+        gguf("imatrix", save_checkpoint("other", seed=1), *short, "-o", path)
+    else:
+        write_matrix(path, "enc.blk.0.attn_q.weight" if fault == "no tensor" else QUERY, np.ones(256))
+    if fault == "cut":
+        path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(ggufkit.GgufkitError, match=cause):
+        ggufkit.quantize_model(tiny_gguf, "Q4_0", "out.gguf", imatrix=path, on_event=events.append)
+    more = {"in_files": [path], "calibration": ggufkit.Calibration(chunks=1), "on_event": events.append}
+    with pytest.raises(ggufkit.GgufkitError, match=cause):
+        ggufkit.compute_imatrix(tiny_gguf, "out.gguf", **more)
+    assert events == [] and not Path("out.gguf").exists()
+
+
+@pytest.mark.parametrize("name", ["private/text.txt", r"C:\Users\private\text.txt"])
+def test_the_folders_in_llama_imatrixs_record_are_not_published(gguf, llama, tiny_gguf, text_file, name):
+    Path("private").mkdir()
+    Path(name).write_bytes(text_file.read_bytes())
+    options = ["-f", name, "-c", 32, "--chunks", 1, "-t", 1, "--no-ppl", "--no-escape"]
+    llama.run("llama-imatrix", "-m", tiny_gguf, *options, "-o", "private/matrix.gguf")
+    assert metadata_of("private/matrix.gguf")["imatrix.datasets"] == [name]
+    gguf("quantize", tiny_gguf, "q.gguf", "Q4_0", "--imatrix", "private/matrix.gguf")
+    assert metadata_of("q.gguf")["quantize.imatrix.dataset"] == "text.txt"
+    assert b"private" not in Path("q.gguf").read_bytes()
