@@ -1,0 +1,94 @@
+"""Users' files as Windows editors and older Korean and Japanese programs save them."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from fixtures.readers import bytes_of, metadata_of, types_of
+from fixtures.tokenizers import KOREAN, read_json
+
+# In Shift-JIS, the second byte of 表, ソ and 能 is a backslash.
+JAPANESE = (
+    "今日は天気がよいので、公園を散歩しました。\n学生たちは図書館で表を作り、ソフトの能力を調べます。\n"
+)
+UNICODE = ["utf-8", "utf-8-sig", "utf-16"]
+LEGACY = [("cp949", KOREAN), ("shift_jis", JAPANESE)]
+TEMPLATE = "{% for message in messages %}\n질문 質問 {{ message.content }}<|im_end|>\n{% endfor %}\n"
+
+
+def save(path, text, encoding):
+    Path(path).write_text(text, encoding, newline="\r\n")
+
+
+def conversations(text):
+    records = ({"messages": [{"role": "user", "content": line}]} for line in text.splitlines())
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "text", "encoding", "named"),
+    [
+        (".txt", JAPANESE, "shift_jis", "cp932"),
+        (".jsonl", conversations(JAPANESE), "shift_jis", "cp932"),
+        (".jsonl", conversations(KOREAN), "cp949", "cp949"),
+    ],
+    ids=["Japanese text", "Japanese conversations", "Korean conversations"],
+)
+def test_legacy_text_gives_the_matrix_of_utf8(gguf, tiny_gguf, suffix, text, encoding, named):
+    Path(f"clean{suffix}").write_bytes(text.encode())
+    save(f"saved{suffix}", text, encoding)
+    for name in ("clean", "saved"):
+        outcome = gguf("imatrix", tiny_gguf, "-f", name + suffix, "-c", 64, "-o", f"{name}.gguf")
+    assert f"was read as {named}" in outcome.err
+    assert bytes_of("saved.gguf") == bytes_of("clean.gguf")
+
+
+def test_the_encoding_option_settles_what_cannot_be_guessed(gguf, tiny_gguf):
+    text = "A line of English, and then one word: 한글\n"
+    Path("clean.txt").write_bytes(text.encode())
+    save("saved.txt", text, "cp949")
+    command = ("imatrix", tiny_gguf, "-f", "saved.txt", "-o", "saved.gguf", "--encoding")
+    assert gguf(*command, "utf-8").failed_with("saved.txt is not utf-8")
+    assert gguf(*command, "cp949").status == 0
+    gguf("imatrix", tiny_gguf, "-f", "clean.txt", "-o", "clean.gguf")
+    assert bytes_of("saved.gguf") == bytes_of("clean.gguf")
+
+
+@pytest.mark.parametrize("encoding", UNICODE)
+def test_a_checkpoints_json_files_give_the_same_file(gguf, own_llama, tiny_gguf, encoding):
+    for path in own_llama.glob("*.json"):
+        save(path, json.dumps(read_json(path), ensure_ascii=False, indent=2), encoding)
+    assert gguf("convert", own_llama, "--outtype", "f32", "-o", "m.gguf").status == 0
+    assert Path("m.gguf").read_bytes() == tiny_gguf.read_bytes()
+
+
+@pytest.mark.parametrize("encoding", UNICODE[1:])
+def test_a_checkpoints_template_files_give_the_same_templates(gguf, own_llama, encoding):
+    (own_llama / "additional_chat_templates").mkdir()
+    for name in ("chat_template.jinja", "additional_chat_templates/rag.jinja"):
+        save(own_llama / name, TEMPLATE, encoding)
+    gguf("convert", own_llama, "--vocab-only", "-o", "m.gguf")
+    keys = metadata_of("m.gguf")
+    assert keys["tokenizer.chat_template"] == keys["tokenizer.chat_template.rag"] == TEMPLATE
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer_config.json", "chat_template.jinja"])
+@pytest.mark.parametrize(("encoding", "text"), LEGACY, ids=["cp949", "shift_jis"])
+def test_a_checkpoints_file_in_a_legacy_encoding_is_refused_by_name(gguf, own_llama, name, encoding, text):
+    """transformers cannot read these either, so a guess could not be checked against anything."""
+    path = own_llama / name
+    if path.suffix == ".json":
+        text = json.dumps(read_json(path) | {"comment": text}, ensure_ascii=False)
+    save(path, text, encoding)
+    outcome = gguf("convert", own_llama)
+    assert outcome.failed_with(str(path)) and "utf-8" in outcome.err.lower()
+
+
+@pytest.mark.parametrize("encoding", UNICODE)
+def test_a_plan_keeps_its_first_and_last_rule(gguf, tiny_gguf, encoding):
+    save("plan.txt", "^blk\\.0\\.attn_q\\.weight$=q8_0\n\n^blk\\.1\\.ffn_up\\.weight$=f16\n", encoding)
+    outcome = gguf("quantize", tiny_gguf, "q.gguf", "Q4_0", "--tensor-type-file", "plan.txt")
+    assert outcome.status == 0 and "warning" not in outcome.err
+    chosen = {name: kind for name, kind in types_of("q.gguf").items() if kind in ("Q8_0", "F16")}
+    assert chosen == {"blk.0.attn_q.weight": "Q8_0", "blk.1.ffn_up.weight": "F16"}
