@@ -12,12 +12,11 @@ from ggufkit.forward.runner import Measurement, Runner
 from ggufkit.forward.settings import Settings
 from ggufkit.imatrix.coverage import report_idle_layers
 from ggufkit.imatrix.matrix import Entry, require_storable
-from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.errors import BrokenModelError
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.shelf import Shelf
 
 _OUTPUT = "output.weight"
-_SHARE_OF_TIME_IN_PRODUCTS = 0.85
 
 
 class _SquareSums:
@@ -33,7 +32,7 @@ class _SquareSums:
     def add(self, measurement: Measurement) -> None:
         name = measurement.name
         if not np.isfinite(measurement.statistic).all():
-            raise GgufkitError(
+            raise BrokenModelError(
                 f"The input of {name} became NaN or infinite during calibration.",
                 "A weight before it is broken: `gguf convert` or `gguf verify` names the tensor.",
             )
@@ -55,22 +54,6 @@ class _SquareSums:
         """In the model's order, whatever the order of their first use."""
         names = [name for name in self._model.tensors if "blk." in name or name == _OUTPUT]
         return {name: Entry(self._sums[name], self._counts[name]) for name in names if name in self._sums}
-
-
-def estimate_seconds(
-    settings: Settings, chunks: Sequence[Sequence[int]], machine: Machine, compact: bool = False
-) -> float:
-    share_of_experts = settings.experts_used / settings.experts if settings.experts else 1
-    weights = sum(
-        tensor.weight_count * (share_of_experts if tensor.matrix_count > 1 else 1)
-        for name, tensor in settings.model.tensors.items()
-        if "blk." in name
-    )
-    attention = 2 * settings.layers * settings.q_width
-    operations = sum(2 * len(chunk) * (weights + attention * len(chunk)) for chunk in chunks)
-    if settings.model.purpose == "encoder-decoder":
-        operations /= 2  # each token passes through one of the two stacks
-    return operations / (machine.product_rate(compact) * _SHARE_OF_TIME_IN_PRODUCTS)
 
 
 def collect(

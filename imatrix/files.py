@@ -12,7 +12,7 @@ from ggufkit.format.writer import write_unchanged
 from ggufkit.imatrix.legacy import legacy_bytes, parse_legacy
 from ggufkit.imatrix.matrix import Entry, Imatrix
 from ggufkit.runtime.errors import GgufkitError
-from ggufkit.runtime.output import Output, PendingFile
+from ggufkit.runtime.output import Output, pending_file
 from ggufkit.runtime.text import read_bytes
 
 DEFAULT_CHUNK_SIZE = 512
@@ -44,11 +44,10 @@ def read_imatrix(path: Path, legacy_chunk_size: int = DEFAULT_CHUNK_SIZE) -> Ima
 def write_imatrix(matrix: Imatrix, output: Output, legacy: bool) -> None:
     if legacy:
         data = legacy_bytes(matrix)
-        with PendingFile(output) as file:
+        with pending_file(output) as file:
             file.write_at(0, data)
             if problems := _differences(matrix, read_imatrix(file.path, matrix.chunk_size)):
                 raise GgufkitError(f"{output.path} was not written: {problems[0]}.")
-            file.commit()
     else:
         write_unchanged(
             _to_gguf(matrix), output, lambda written: _differences(matrix, _from_gguf(written, output.path))

@@ -10,7 +10,7 @@ from ggufkit.quantize.codebooks import CODEBOOKS, Codebook
 from ggufkit.quantize.floats import cast, cast_plainly, peak_magnitude
 from ggufkit.quantize.grids import GRIDS, HALF_MAX, Grid
 from ggufkit.runtime.budget import Footprint
-from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.errors import BrokenModelError
 
 ENCODING = Footprint(fixed=120 << 20, each_job=16 << 20)  # Numba, and a job in its several forms
 BLOCK_TYPES: dict[TensorType, Grid | Codebook] = {**GRIDS, **CODEBOOKS}
@@ -70,12 +70,12 @@ def encode_rows(
 
 def check_range(name: str, peak: float, target: TensorType) -> None:
     if not math.isfinite(peak):
-        raise GgufkitError(
+        raise BrokenModelError(
             f"The tensor {name} holds {'NaN' if math.isnan(peak) else 'an infinite value'}.",
             "The source model is broken: any file made from it would give nonsense.",
         )
     if peak > _REACH.get(target, math.inf):
-        raise GgufkitError(
+        raise BrokenModelError(
             f"The tensor {name} holds the value {peak:.6g}, "
             f"and {target.name} reaches only {_REACH[target]:.6g}.",
             "Store it as bf16 or f32: `--outtype bf16` when converting, or `--tensor-type` when quantizing.",

@@ -2,14 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from gguf import GGML_QUANT_VERSION
 
 from ggufkit.format.layout import Layout
-from ggufkit.format.metadata import Metadata, Value, u32
+from ggufkit.format.metadata import EFFORT_KEY, IMATRIX_PREFIX, Metadata, Value, u32
 from ggufkit.format.model import FLOAT_TYPES, Model, Tensor, TensorInfo, TensorType, bits_per_weight
 from ggufkit.format.rules import is_half_norm, is_language_model, model_problems
 from ggufkit.format.shards import Split
@@ -20,8 +20,7 @@ from ggufkit.quantize.recipe import FEED_FORWARD, Depth, Facts, Role, fitting_ty
 from ggufkit.runtime.errors import GgufkitError, listing, problems_error
 from ggufkit.runtime.progress import Reporter
 
-EFFORT_KEY = "ggufkit.effort"
-_RECORDS = ("quantize.imatrix.", EFFORT_KEY)
+_RECORDS = (IMATRIX_PREFIX, EFFORT_KEY)
 _LAYER = re.compile(r"blk\.(\d+)\.")
 
 
@@ -105,12 +104,13 @@ def _labelled(metadata: Metadata, preset: Preset) -> Mapping[str, Value]:
     }
 
 
-def require_no_imatrix_needed(plan: Plan) -> None:
+def require_imatrix_where_needed(plan: Plan, is_weighted: Callable[[str], bool]) -> None:
     needy = [
         f"{choice.source.name} as {choice.type.name}"
         for choice in plan.choices
         if choice.is_quantized
         and choice.type in NEED_IMATRIX
+        and not is_weighted(choice.source.name)
         and Role.of(choice.source.name) not in (Role.EMBEDDING, Role.OUTPUT)
     ]
     if needy:

@@ -160,8 +160,7 @@ def _values(depth: Depth, facts: Facts) -> Exceptions:
     shared = facts.heads_per_kv_head >= 4
     return {
         "Q2_K": T.Q4_K if shared else T.Q3_K,
-        **dict.fromkeys(("Q2_K_S", "IQ3_XS", "IQ3_S"), T.Q4_K if shared else None),
-        "IQ3_XXS": T.Q4_K if shared else None if facts.has_imatrix else T.IQ3_S,
+        **dict.fromkeys(("Q2_K_S", "IQ3_XXS", "IQ3_XS", "IQ3_S"), T.Q4_K if shared else None),
         "IQ3_M": T.Q4_K,
         "Q3_K_M": T.Q5_K if depth.index < 2 else T.Q4_K,
         "Q3_K_L": T.Q5_K,
@@ -176,7 +175,6 @@ def _down(depth: Depth, facts: Facts) -> Exceptions:
     exceptions: Exceptions = {
         "Q2_K": T.Q3_K,
         "Q2_K_S": T.Q4_K if early else None,
-        "IQ3_XXS": None if facts.has_imatrix else T.Q4_K if early else T.Q3_K,
         "IQ3_M": T.Q4_K if early or (facts.experts == 8 and depth.favoured) else None,
         "Q3_K_M": T.Q5_K if depth.in_first(16) else T.Q4_K,
         "Q3_K_L": T.Q5_K,

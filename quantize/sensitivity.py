@@ -9,7 +9,7 @@ import numpy as np
 
 from ggufkit.format.model import Floats, TensorInfo
 from ggufkit.forward.backward import Backward, Use
-from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.errors import BrokenModelError
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.shelf import Shelf
 
@@ -120,7 +120,7 @@ def _finite(step: Iterator[list[Use]]) -> Iterator[Use]:
     for uses in step:
         for use in uses:
             if not (use.gradient.sum() + use.x.sum()).isfinite():
-                raise GgufkitError(
+                raise BrokenModelError(
                     f"The values around {use.name} became NaN or infinite during calibration.",
                     "A weight is broken: `gguf convert` or `gguf verify` names the tensor.",
                 )

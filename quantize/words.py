@@ -9,9 +9,9 @@ import numpy as np
 from ggufkit.format.model import Bytes, Floats, TensorType
 from ggufkit.quantize.blocks import importance_shares
 from ggufkit.quantize.codebooks import BLOCK, CODEBOOKS, Codebook, Signs
-from ggufkit.quantize.grids import HALF_MAX
 from ggufkit.quantize.kernels.lanes import LANES
 from ggufkit.quantize.kernels.nearest_word import index_words
+from ggufkit.quantize.kernels.tiles import HALF_LEAST, HALF_MAX
 from ggufkit.quantize.kernels.words import Search, search_words
 from ggufkit.quantize.word_packing import WordFields, pack_words
 
@@ -21,7 +21,6 @@ FINE_NUDGES = (*NUDGES, 6, -8, 10)  # for best effort
 _HEADROOM = 1.2  # the largest group may want more than its guess
 # One costly column should not set a guess alone, so importances take a power, and a share is spread evenly.
 _TEMPER, _EVEN_SHARE = 0.75, 0.1
-_HALF_LEAST = 2.0**-24
 
 
 @cache
@@ -76,8 +75,8 @@ class Words:
         shares = shares * (1 - _EVEN_SHARE) + _EVEN_SHARE / length
         steps = _sums(shares, np.square(np.square(weights)), length) ** 0.25 / np.float32(book.typical_level)
         largest = steps.reshape(-1, count, steps.shape[1]).max(axis=1)
-        units = _halves(largest * (_HEADROOM / book.scale_limit) + 0.5 * _HALF_LEAST).repeat(count, axis=0)
-        scales = 2 * np.floor(steps / (2 * units.clip(min=_HALF_LEAST))) + 1
+        units = _halves(largest * (_HEADROOM / book.scale_limit) + 0.5 * HALF_LEAST).repeat(count, axis=0)
+        scales = 2 * np.floor(steps / (2 * units.clip(min=HALF_LEAST))) + 1
         codes = np.zeros((len(weights) // book.words.shape[1], weights.shape[1]), np.float32)
         return cls(book, units, scales, np.zeros_like(weights), codes)
 

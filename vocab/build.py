@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ggufkit.format.metadata import Metadata, string
 from ggufkit.runtime.errors import GgufkitError, listing, problems_error
+from ggufkit.runtime.limits import TOKENS
 from ggufkit.runtime.progress import Reporter
 from ggufkit.vocab import names
 from ggufkit.vocab.chat import template_metadata
@@ -17,7 +18,7 @@ from ggufkit.vocab.options import KIND_NAMES, VocabOptions
 from ggufkit.vocab.parity import compare
 from ggufkit.vocab.roles import configured_stops, role_metadata, stop_metadata, token_roles
 from ggufkit.vocab.settings import Settings
-from ggufkit.vocab.source import MOST_TOKENS, Source
+from ggufkit.vocab.source import Source
 from ggufkit.vocab.split_rules import NOT_REBUILT, RULE_NAMED, RULES
 from ggufkit.vocab.tokenizer import load_tokenizer
 
@@ -86,7 +87,7 @@ def _check_pre(options: VocabOptions) -> None:
 
 
 def _check_padding(source: Source, rows: int, reporter: Reporter) -> None:
-    if rows > MOST_TOKENS:
+    if rows > TOKENS:
         raise GgufkitError(f"The model in {source.path.parent} claims {rows:,} tokens, which no model has.")
     message = f"The tokenizer has {source.size:,} tokens, and is padded to the model's {rows:,}."
     if is_much_padding(rows - source.size, rows):

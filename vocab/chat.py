@@ -1,16 +1,14 @@
 """Chat templates: which ones a folder has, and what they render."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
-from datetime import datetime
-from functools import lru_cache
-from typing import Any, NoReturn
+from typing import Any
 
 from ggufkit.format.metadata import Metadata, ValueType, string, strings
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import Reporter
 from ggufkit.vocab.names import KEY
+from ggufkit.vocab.rendering import render_template
 from ggufkit.vocab.settings import Settings, optional_json, unicode_text
 
 TEMPLATE_KEY = "tokenizer.chat_template"
@@ -56,37 +54,6 @@ def template_metadata(settings: Settings, reporter: Reporter) -> Metadata:
     return metadata
 
 
-def _raise_exception(message: str) -> NoReturn:
-    raise ValueError(message)
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
-
-
-@lru_cache(maxsize=4)
-def _compiled(template: str) -> Any:
-    from jinja2.ext import Extension, loopcontrols
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    class Generation(Extension):
-        """`{% generation %}` marks the assistant's text for training, and renders as its body."""
-
-        tags = {"generation"}  # noqa: RUF012
-
-        def parse(self, parser: Any) -> Any:
-            next(parser.stream)
-            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, loopcontrols]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
-    return environment.from_string(template)
-
-
 def render_chat(
     metadata: Metadata, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = False
 ) -> str:
@@ -97,18 +64,8 @@ def render_chat(
     tokens = metadata.array(KEY + "tokens", ValueType.STRING)
     ids = {name: metadata.scalar(f"{KEY}{role}_token_id", int, -1) for name, role in _TOKEN_VARIABLES.items()}
     variables = {f"{name}_token": tokens[n] for name, n in ids.items() if 0 <= n < len(tokens)}
-    try:
-        return str(
-            _compiled(template).render(
-                messages=list(messages),
-                tools=None,
-                documents=None,
-                add_generation_prompt=add_generation_prompt,
-                **variables,
-            )
-        )
-    except Exception as error:  # a template is a program, and can fail in any way
-        raise GgufkitError(f"The chat template cannot be rendered: {error}") from error
+    chat = {"messages": list(messages), "tools": None, "documents": None}
+    return render_template(template, chat | variables | {"add_generation_prompt": add_generation_prompt})
 
 
 def sample_prompt(metadata: Metadata) -> str:

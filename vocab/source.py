@@ -9,13 +9,12 @@ from pathlib import Path
 from gguf import TokenType
 
 from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.limits import TOKENS
 from ggufkit.runtime.progress import Reporter
 from ggufkit.vocab.draft import Draft
 from ggufkit.vocab.names import SPACE
 from ggufkit.vocab.options import Kind, VocabOptions
 from ggufkit.vocab.settings import AddedToken
-
-MOST_TOKENS = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,7 @@ class Source(ABC):
     @cached_property
     def size(self) -> int:
         size = max(self.texts, default=-1) + 1
-        if not 0 < size <= MOST_TOKENS:
+        if not 0 < size <= TOKENS:
             raise GgufkitError(f"The tokenizer in {self.path} has {size:,} token ids, which no model has.")
         return size
 

@@ -23,7 +23,7 @@ from ggufkit.quantize.kernels.lanes import (
 
 HALF_MAX = 65504.0
 _HALF_LEAST_NORMAL = 2.0**-14
-_HALF_LEAST = 2.0**-24
+HALF_LEAST = 2.0**-24
 # No type can store more, and squares of this much still fit in float32.
 _WEIGHT_LIMIT = np.float32(1e9)
 
@@ -66,7 +66,7 @@ def to_unit(x: Lanes) -> Lanes:
     The smallest float16 values are far apart, so there it rounds away from zero: the largest
     group must still reach its weights.
     """
-    padding = where(x < 0.0, -0.49 * _HALF_LEAST, 0.49 * _HALF_LEAST)
+    padding = where(x < 0.0, -0.49 * HALF_LEAST, 0.49 * HALF_LEAST)
     return to_half(x + padding)
 
 

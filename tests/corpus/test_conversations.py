@@ -150,7 +150,7 @@ def test_without_a_usable_template_a_transcript_is_read(vocabulary, template, me
 
 def test_the_shipped_text_goes_through_the_template(vocabulary):
     made = vocabulary()
-    [text] = read_texts([], Reporter(), None)
+    [text] = read_texts([], (), Reporter(), None)
     whole = made.chunks(text, size=512)
     assert made.chunks(text, size=512, first=3, limit=9) == whole[3:12]
     start = "".join(made.tokenizer.text(token) for chunk in whole[:12] for token in chunk)
@@ -160,7 +160,7 @@ def test_the_shipped_text_goes_through_the_template(vocabulary):
 
 def test_a_base_model_reads_the_shipped_text_as_plain_text(vocabulary):
     made = vocabulary(None)
-    [text] = read_texts([], Reporter(), None)
+    [text] = read_texts([], (), Reporter(), None)
     assert made.chunks(text, size=512) == made.chunks(Text("text.txt", [calibration_text()]), size=512)
     assert made.events == []
 

@@ -19,7 +19,7 @@ SHAREGPT = {"system": "system", "user": "human", "assistant": "gpt"}
 def read(tmp_path):
     def passages(content, name="chat.jsonl", encoding="utf-8", events=None):
         (tmp_path / name).write_bytes(content.encode(encoding))
-        [text] = read_texts([tmp_path / name], Reporter(None if events is None else events.append), None)
+        [text] = read_texts([tmp_path / name], (), Reporter(None if events is None else events.append), None)
         return [list(p.messages) if isinstance(p, Conversation) else p for p in text.passages]
 
     return passages

@@ -83,7 +83,7 @@ def test_every_preset_picks_llama_quantizes_types(gguf, llama, tmp_path, model):
     file = write_model(tmp_path, **MODELS[model])
     for preset in PRESETS:
         assert_same_types(gguf, llama, file, preset, "--imatrix", "imatrix.dat")
-    for preset in ("Q4_0", "Q5_0", "IQ3_XXS", "IQ4_NL", "IQ4_XS"):  # the ones that an imatrix changes
+    for preset in ("Q4_0", "Q5_0", "IQ4_NL", "IQ4_XS"):  # the ones that an imatrix changes
         assert_same_types(gguf, llama, file, preset)
 
 

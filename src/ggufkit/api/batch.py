@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ggufkit.api.aim import Aim
 from ggufkit.api.batch_run import BatchRun
+from ggufkit.api.live_model import ModelSource, takes_live_model
 from ggufkit.api.naming import names_a_folder
 from ggufkit.api.opening import StrPath
 from ggufkit.api.quantizer import Quantizer
@@ -16,6 +17,7 @@ from ggufkit.api.request import Request
 from ggufkit.api.resources import Estimate
 from ggufkit.api.results import ModelFile
 from ggufkit.runtime.errors import GgufkitError, file_errors
+from ggufkit.runtime.paths import user_path
 from ggufkit.runtime.progress import Event, EventCallback, Note, Reporter
 
 if TYPE_CHECKING:
@@ -34,14 +36,16 @@ class Batch:
     estimate: Estimate | None  # after a dry run, without the card
 
 
+@takes_live_model("model")
 def quantize_many(
-    model: StrPath,
+    model: ModelSource,
     file_types: Sequence[str],
     output: StrPath | None = None,
     *,
     card: bool = False,
     eval_texts: Sequence[StrPath] = (),
     eval_chunks: int | None = None,
+    tokenizer: object = None,
     on_event: EventCallback | None = None,
     **options: Any,
 ) -> Batch:
@@ -85,9 +89,9 @@ def _aims(request: Request, file_types: Sequence[str]) -> list[Aim]:
 
 
 def _output_and_folder(given: StrPath | None, count: int) -> tuple[StrPath, Path]:
-    """A name is a folder's unless it ends in .gguf."""
-    path = Path(given or ".").expanduser()
-    if not given or names_a_folder(given) or path.suffix.lower() != ".gguf":
+    """A name is a folder's unless it ends in .gguf or is a pattern."""
+    path = user_path(given or ".")
+    if not given or names_a_folder(given) or (path.suffix.lower() != ".gguf" and "{" not in path.name):
         return f"{path}{os.sep}", path
     if count > 1 and "{" not in path.name:
         raise GgufkitError(

@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from ggufkit.api.aim import Aim
 from ggufkit.api.ledger import Ledger, is_recorded
@@ -21,6 +20,7 @@ from ggufkit.imatrix.matrix import Imatrix
 from ggufkit.quantize.plan import Plan
 from ggufkit.runtime.errors import GgufkitError, problems_error
 from ggufkit.runtime.output import Output, require_room
+from ggufkit.runtime.staging import Staging
 
 CARD_NAME = "README.md"
 
@@ -114,7 +114,7 @@ class BatchRun:
             cache = request.cache_dir
             if not cache and len(waiting) > 1 and not request.dry_run:
                 work = quantizer.resources.folder(waiting[0].output.path)
-                cache = cleanup.enter_context(TemporaryDirectory(".partial", ".sensitivities.", work))
+                cache = cleanup.enter_context(Staging(work)).path
             for number, order in enumerate(waiting, 1):
                 quantizer.reporter.note(f"File {number} of {len(waiting)}: {order.output.path}")
                 yield quantizer.write_measured(order, cache)

@@ -9,6 +9,7 @@ from ggufkit.api.opening import StrPath
 from ggufkit.format.model import Model
 from ggufkit.imatrix.files import DEFAULT_CHUNK_SIZE
 from ggufkit.runtime.errors import GgufkitError, problems_error
+from ggufkit.runtime.paths import user_path
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.units import plural
 
@@ -21,14 +22,15 @@ _TOKENS_AN_EXPERT = 4096  # on average, because the rarest get a small share of 
 
 @dataclass(frozen=True, kw_only=True)
 class Calibration:
-    """Which text to calibrate on. Without `files`, it is the start of the shipped text.
+    """Which text to calibrate on. Without `files` or `strings`, it is the start of the shipped text.
 
-    A file is plain text, or conversations in JSON Lines. `chunks` limits the chunks used, and -1 means
-    all. `parse_special` reads the text of special tokens as those tokens. `encoding` names the files'
-    encoding, which is otherwise detected.
+    A file is plain text, or conversations in JSON Lines. `strings` are the passages of one more text.
+    `chunks` limits the chunks used, and -1 means all. `parse_special` reads the text of special tokens
+    as those tokens. `encoding` names the files' encoding, which is otherwise detected.
     """
 
     files: Sequence[StrPath] = ()
+    strings: Sequence[str] = ()
     chunks: int | None = None
     from_chunk: int = 0
     chunk_size: int = DEFAULT_CHUNK_SIZE
@@ -36,8 +38,11 @@ class Calibration:
     encoding: str | None = None
 
     def __post_init__(self) -> None:
-        if isinstance(self.files, str):
-            raise GgufkitError("Calibration's `files` is a list of paths, not one string.", usage=True)
+        if isinstance(self.files, str | Path) or isinstance(self.strings, str):
+            raise GgufkitError("Calibration's `files` and `strings` are lists, not one string.", usage=True)
+        object.__setattr__(self, "strings", tuple(self.strings))  # they may come from a generator
+        if not all(isinstance(passage, str) for passage in self.strings):
+            raise GgufkitError("Calibration's `strings` must all be strings.", usage=True)
         if self.chunks is not None and self.chunks < 1 and self.chunks != -1:
             raise GgufkitError(f"--chunks must be at least 1, or -1 for all, not {self.chunks}.", usage=True)
         if self.from_chunk < 0:
@@ -72,8 +77,10 @@ class CalibrationRun:
         self._options = options
         self._reporter = reporter
         self._for_evaluation = for_evaluation
-        paths = [Path(file).expanduser() for file in options.files]
-        self._texts = read_texts(paths, reporter, options.encoding, for_evaluation=for_evaluation)
+        paths = [user_path(file) for file in options.files]
+        self._texts = read_texts(
+            paths, options.strings, reporter, options.encoding, for_evaluation=for_evaluation
+        )
 
     def prepare(self, model: Model, *, whole_shipped_text: bool = False) -> Prepared:
         """`whole_shipped_text` lifts the default limit, but not one that the options give."""
@@ -89,7 +96,7 @@ class CalibrationRun:
         shipped = "the shipped evaluation text" if self._for_evaluation else "the shipped text"
         description = (
             f"{plural(len(chunks), 'chunk')} of {max(map(len, chunks)):,} tokens from "
-            f"{', '.join(datasets) if self._options.files else shipped}"
+            f"{', '.join(datasets) if not self._texts[0].shipped else shipped}"
         )
         if settings.experts and not self._for_evaluation:
             each = sum(map(len, chunks)) * settings.experts_used // settings.experts
@@ -117,7 +124,7 @@ class CalibrationRun:
 
         model = settings.model
         options, limit, tokenizer = self._options, self._options.chunks, load_tokenizer(model.metadata)
-        if limit is None and not options.files and not whole_shipped_text:
+        if limit is None and self._texts[0].shipped and not whole_shipped_text:
             sharing = settings.experts // settings.experts_used if settings.experts else 1
             limit = max(1, max(SHIPPED_TOKENS, sharing * _TOKENS_AN_EXPERT) // size)
         return cut_chunks(

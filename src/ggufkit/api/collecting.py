@@ -8,8 +8,8 @@ from pathlib import Path
 from ggufkit.api.calibration import Prepared
 from ggufkit.api.resources import Estimate, Resources
 from ggufkit.api.resuming import working_shelf
-from ggufkit.forward.footprint import forward_footprint, statistics_bytes
-from ggufkit.imatrix.collect import collect, estimate_seconds
+from ggufkit.forward.footprint import estimate_seconds, forward_footprint, statistics_bytes
+from ggufkit.imatrix.collect import collect
 from ggufkit.imatrix.matching import fingerprint
 from ggufkit.imatrix.matrix import Imatrix
 from ggufkit.runtime.budget import Footprint

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 
+from ggufkit.api.live_model import ModelSource, takes_live_model
 from ggufkit.api.naming import Destination
 from ggufkit.api.opening import StrPath, open_model
 from ggufkit.api.results import ModelFile, describe_plan
@@ -20,8 +21,9 @@ from ggufkit.vocab.options import VocabOptions
 _OUTTYPES = ("auto", "f32", "f16", "bf16", "q8_0")
 
 
+@takes_live_model("model")
 def convert_model(
-    model: StrPath,
+    model: ModelSource,
     output: StrPath | None = None,
     *,
     outtype: str = "auto",
@@ -36,6 +38,7 @@ def convert_model(
     threads: int | None = None,
     dry_run: bool = False,
     force: bool = False,
+    tokenizer: object = None,
     on_event: EventCallback | None = None,
 ) -> ModelFile:
     """Write `model`, a checkpoint folder, Hub id or GGUF file, as f32, f16, bf16 or q8_0.

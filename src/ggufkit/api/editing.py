@@ -14,6 +14,7 @@ from ggufkit.edit.side_effects import check_templates, warn_of_new_faults
 from ggufkit.format.rules import model_problems
 from ggufkit.format.writer import write_unchanged
 from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.paths import user_path
 from ggufkit.runtime.progress import EventCallback, Reporter
 from ggufkit.sources.location import locate
 from ggufkit.vocab.chat import TEMPLATE_KEY
@@ -52,7 +53,7 @@ def edit_file(
     destination = Destination(output, inputs, force, dry_run=False)
     settings = list((set_keys or {}).items())
     if chat_template_file:
-        template = read_template(Path(chat_template_file).expanduser(), encoding, reporter)
+        template = read_template(user_path(chat_template_file), encoding, reporter)
         settings.append((TEMPLATE_KEY, f"str:{template}"))
     model = original = read_gguf_model(locate_file(file, reporter))
     if vocab_from:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ggufkit.api.calibration import Calibration, CalibrationRun, Prepared
+from ggufkit.api.live_model import ModelSource, takes_live_model
 from ggufkit.api.opening import StrPath, locate_file, open_model
 from ggufkit.api.resources import Estimate, Resources
 from ggufkit.evaluate.comparable import require_positions, require_scorable, shared_vocabulary
@@ -18,6 +19,7 @@ from ggufkit.forward.settings import Settings
 from ggufkit.imatrix.files import DEFAULT_CHUNK_SIZE
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.output import Output
+from ggufkit.runtime.paths import user_path
 from ggufkit.runtime.progress import EventCallback, Reporter
 from ggufkit.runtime.units import plural
 from ggufkit.vocab.options import VocabOptions
@@ -59,11 +61,13 @@ class Evaluation:
     plot: Path | None = None
 
 
+@takes_live_model("reference")
 def evaluate_files(
     files: Sequence[StrPath],
-    reference: StrPath,
+    reference: ModelSource,
     *,
     texts: Sequence[StrPath] = (),
+    strings: Sequence[str] = (),
     chunks: int | None = None,
     chunk_size: int = DEFAULT_CHUNK_SIZE,
     encoding: str | None = None,
@@ -76,9 +80,10 @@ def evaluate_files(
     device: str = "auto",
     work_dir: StrPath | None = None,
     force: bool = False,
+    tokenizer: object = None,
     on_event: EventCallback | None = None,
 ) -> Evaluation:
-    """Score GGUF files against `reference`, on `texts` or on a shipped text that calibration never sees.
+    """Score GGUF files against `reference`, on the files `texts` and on `strings`, or on a shipped text.
 
     `vocabulary`, `revision` and `base` apply to the reference.
     """
@@ -86,11 +91,13 @@ def evaluate_files(
         raise GgufkitError("`files` and `texts` are lists of paths, not one path.", usage=True)
     if not files:
         raise GgufkitError("There is no file to evaluate.", usage=True)
-    options = Calibration(files=texts, chunks=chunks, chunk_size=chunk_size, encoding=encoding)
+    options = Calibration(
+        files=texts, strings=strings, chunks=chunks, chunk_size=chunk_size, encoding=encoding
+    )
     reporter = Reporter(on_event)
     resources = Resources(reporter, threads, max_memory, device, work_dir)
-    inputs = [Path(given).expanduser() for given in (*files, reference, *texts)]
-    output = None if plot is None else Output(Path(plot).expanduser(), inputs, force)
+    inputs = [user_path(given) for given in (*files, reference, *texts)]
+    output = None if plot is None else Output(user_path(plot), inputs, force)
     if output:
         check_plot(output)
     run = CalibrationRun(options, reporter, for_evaluation=True)
@@ -158,7 +165,7 @@ def _announce(prepared: Prepared, files: Sequence[Model], tokens: int, resources
 def _estimate_seconds(
     all_settings: Sequence[Settings], chunks: Sequence[Sequence[int]], tokens: int, machine: "Machine"
 ) -> float:
-    from ggufkit.imatrix.collect import estimate_seconds
+    from ggufkit.forward.footprint import estimate_seconds
 
     reference, rate = all_settings[0], machine.product_rate()
     layers = sum(estimate_seconds(settings, chunks, machine) for settings in all_settings)

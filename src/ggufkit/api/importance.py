@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from pathlib import Path
 
 from ggufkit.api.calibration import Calibration, CalibrationRun
+from ggufkit.api.live_model import ModelSource, takes_live_model
 from ggufkit.api.naming import Destination
 from ggufkit.api.opening import StrPath, open_model
 from ggufkit.api.resources import Resources
@@ -14,12 +14,14 @@ from ggufkit.imatrix.files import read_imatrix, write_imatrix
 from ggufkit.imatrix.matching import check_belongs, check_same_model
 from ggufkit.imatrix.matrix import merge
 from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.paths import user_path
 from ggufkit.runtime.progress import EventCallback, Reporter
 from ggufkit.vocab.options import VocabOptions
 
 
+@takes_live_model("model")
 def compute_imatrix(
-    model: StrPath | None,
+    model: ModelSource | None,
     output: StrPath | None = None,
     *,
     calibration: Calibration | None = None,
@@ -36,6 +38,7 @@ def compute_imatrix(
     work_dir: StrPath | None = None,
     dry_run: bool = False,
     force: bool = False,
+    tokenizer: object = None,
     on_event: EventCallback | None = None,
 ) -> ImatrixFile:
     """Calibrate `model`, add the matrices in `in_files`, and write the sum as "gguf" or "dat".
@@ -45,7 +48,9 @@ def compute_imatrix(
     output_format, options = output_format.lower(), calibration or Calibration()
     if output_format not in ("gguf", "dat"):
         raise GgufkitError(f"Unknown output format {output_format!r}.", "Choose gguf or dat.", usage=True)
-    calibrates = not in_files or bool(options.files or options.chunks or options.from_chunk)
+    calibrates = not in_files or bool(
+        options.files or options.strings or options.chunks or options.from_chunk
+    )
     if model is None and calibrates:
         raise GgufkitError(
             "There is no model to calibrate.", "For example: gguf imatrix model.gguf -f text.txt", usage=True
@@ -56,8 +61,7 @@ def compute_imatrix(
         output, [*([model] if model else []), *options.files, *in_files], force, dry_run
     )
     earlier = [
-        (path, read_imatrix(path, options.chunk_size))
-        for path in (Path(file).expanduser() for file in in_files)
+        (path, read_imatrix(path, options.chunk_size)) for path in (user_path(file) for file in in_files)
     ]
     run = CalibrationRun(options, reporter) if calibrates else None
     source = (

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -12,14 +11,15 @@ import numpy as np
 from ggufkit.api.calibration import Prepared
 from ggufkit.api.resources import Estimate, Resources
 from ggufkit.api.resuming import arithmetic_of, working_shelf
+from ggufkit.format.digest import ContentDigest
 from ggufkit.format.metadata import Metadata
 from ggufkit.format.model import Floats
-from ggufkit.format.writer import Writer, content_of
+from ggufkit.format.writer import Writer
 from ggufkit.forward.backward import Backward
-from ggufkit.forward.footprint import forward_footprint, statistics_bytes
+from ggufkit.forward.footprint import estimate_seconds, forward_footprint, statistics_bytes
 from ggufkit.forward.machine import Machine
-from ggufkit.imatrix.collect import collect, estimate_seconds
-from ggufkit.imatrix.coverage import report_coverage
+from ggufkit.imatrix.collect import collect
+from ggufkit.imatrix.coverage import report_coverage, report_idle_layers
 from ggufkit.imatrix.matrix import Entry, Imatrix
 from ggufkit.imatrix.provenance import CALIBRATED, provenance_keys
 from ggufkit.quantize.allocation import allocate
@@ -27,7 +27,7 @@ from ggufkit.quantize.compensation.footprint import backward_footprints, compens
 from ggufkit.quantize.compensation.gradients import GradientHessians, Gradients
 from ggufkit.quantize.compensation.sequence import Compensation, report_thin_text
 from ggufkit.quantize.encoding import ENCODING
-from ggufkit.quantize.pipeline import PlanWriter
+from ggufkit.quantize.pipeline import JOB_WEIGHTS, PlanWriter
 from ggufkit.quantize.plan import Plan
 from ggufkit.quantize.sensitivity import Sensitivity, measure_sensitivities, sample_and_rest, sensitivities_in
 from ggufkit.quantize.target import Target
@@ -74,15 +74,15 @@ class MeasuredRun:
         if dry_run and self.target is None:
             return plan
         types = [(choice.type, choice.is_free) for choice in plan.choices]
-        options = (self.text.chunks, self.compensates, self._gathers_hessians, self.target, types, dry_run)
+        options = (self.text.chunks, self.compensates, self._gathers_hessians, self.target, types)
+        resumable = None if dry_run else (options, plan.split, plan.layout.file_size)
         with (
-            working_shelf(
-                self.resources, disk, output.path, model, (options, plan.split, plan.layout.file_size)
-            ) as shelf,
+            working_shelf(self.resources, disk, output.path, model, resumable) as shelf,
             machine.workers(machine.threads) as pool,
             self._measurements(shelf, pool, machine) as arrays,
         ):
             sensitivities, gradients = sensitivities_in(arrays), Gradients(arrays)
+            report_idle_layers(model.tensors, sensitivities, self._reporter)
             plan = self._with_provenance(plan, len(_measured_names(plan) & sensitivities.keys()))
             if self.target:
                 share_left = gradients.share_left if self.compensates else lambda name: 1.0
@@ -147,8 +147,8 @@ class MeasuredRun:
         yield found
 
     def _digest(self, sample: Sequence[Sequence[int]]) -> str:
-        options = repr((sample, arithmetic_of(self.resources))).encode()
-        return digest_of(chain([options], content_of(self.text.settings.model)))
+        content = ContentDigest(self.text.settings.model, JOB_WEIGHTS).digest(self.resources.threads)
+        return digest_of([repr((sample, arithmetic_of(self.resources))).encode(), content])
 
     def _compensate(self, compensation: Compensation) -> dict[str, Floats]:
         """Gives the importances for whatever it leaves to the plain encoders."""

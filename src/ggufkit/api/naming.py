@@ -3,12 +3,12 @@
 import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 from ggufkit.api.opening import StrPath
 from ggufkit.format.model import Model
 from ggufkit.format.shards import Split, check_output
 from ggufkit.runtime.output import Output
+from ggufkit.runtime.paths import user_path
 
 _LONGEST_STEM = 60  # characters, which stay under the file systems' 255 bytes in any script
 
@@ -23,7 +23,7 @@ def conventional_stem(model: Model) -> str:
 
 
 def names_a_folder(given: StrPath) -> bool:
-    return os.fspath(given).endswith(("/", os.sep)) or os.path.isdir(Path(given).expanduser())  # noqa: PTH112 (never raises)
+    return os.fspath(given).endswith(("/", os.sep)) or os.path.isdir(user_path(given))  # noqa: PTH112 (never raises)
 
 
 class Destination:
@@ -31,9 +31,9 @@ class Destination:
 
     def __init__(self, given: StrPath | None, inputs: Sequence[StrPath], force: bool, dry_run: bool) -> None:
         text = "." if given is None else os.fspath(given)
-        self._path = Path(text).expanduser()
+        self._path = user_path(text)
         self._is_folder = names_a_folder(text)
-        self._inputs = [Path(source).expanduser() for source in inputs]
+        self._inputs = [user_path(source) for source in inputs]
         self._force = force
         self._dry_run = dry_run
         if not dry_run and not self._is_folder and "{" not in text:

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import fields, replace
-from pathlib import Path
 
 from ggufkit.api.calibration import Calibration
+from ggufkit.api.live_model import ModelSource, takes_live_model
 from ggufkit.api.naming import Destination
 from ggufkit.api.opening import StrPath
 from ggufkit.api.quantizer import Order, Quantizer
@@ -14,12 +14,14 @@ from ggufkit.format.reader import SHARD_NAME
 from ggufkit.format.shards import prefix_of
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.output import Output, write_whole
+from ggufkit.runtime.paths import user_path
 from ggufkit.runtime.progress import EventCallback, Reporter
 from ggufkit.vocab.options import VocabOptions
 
 
+@takes_live_model("model")
 def quantize_model(
-    model: StrPath,
+    model: ModelSource,
     file_type: str | None = None,
     output: StrPath | None = None,
     *,
@@ -52,6 +54,7 @@ def quantize_model(
     device: str = "auto",
     dry_run: bool = False,
     force: bool = False,
+    tokenizer: object = None,
     on_event: EventCallback | None = None,
 ) -> ModelFile:
     """Write `model` in a preset such as "Q4_K_M". llama-quantize's options mean what they mean there.
@@ -63,7 +66,7 @@ def quantize_model(
     request = Request(**{field.name: arguments[field.name] for field in fields(Request)})
     aim = request.aim(file_type)
     destination = Destination(output, request.inputs, force, dry_run)
-    plan_file = Output(Path(save_plan).expanduser(), request.inputs, force) if save_plan else None
+    plan_file = Output(user_path(save_plan), request.inputs, force) if save_plan else None
     if plan_file:
         plan_file.check()
     quantizer = Quantizer(request, aim, Reporter(on_event))

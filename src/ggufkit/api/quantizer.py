@@ -14,7 +14,8 @@ from ggufkit.api.opening import StrPath, open_model
 from ggufkit.api.request import Request
 from ggufkit.api.resources import Estimate, Resources, existing_folder
 from ggufkit.api.splitting import kept_split, report_split, require_room_for_keys, split_of
-from ggufkit.format.metadata import string
+from ggufkit.format.metadata import EFFORT_KEY, string
+from ggufkit.format.model import Model
 from ggufkit.imatrix.coverage import report_coverage
 from ggufkit.imatrix.files import read_imatrix
 from ggufkit.imatrix.matching import check_belongs, importance_for
@@ -23,10 +24,12 @@ from ggufkit.imatrix.provenance import CALIBRATED, provenance_keys
 from ggufkit.quantize.encoding import ENCODING, encoding_seconds
 from ggufkit.quantize.overrides import parse_key_overrides
 from ggufkit.quantize.pipeline import Importance, write_plans
-from ggufkit.quantize.plan import EFFORT_KEY, Plan, make_plan, report_fallbacks, require_no_imatrix_needed
+from ggufkit.quantize.plan import Plan, make_plan, report_fallbacks, require_imatrix_where_needed
 from ggufkit.quantize.presets import COPY
+from ggufkit.quantize.recipe import is_quantizable
 from ggufkit.runtime.errors import GgufkitError, listing
 from ggufkit.runtime.output import Output
+from ggufkit.runtime.paths import user_path
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.units import plural
 
@@ -52,7 +55,7 @@ class Quantizer:
         )
         self.threads = self.resources.threads
         overrides, split = request.overrides(reporter), split_of(request.split_max_size)
-        self.given_matrix = read_imatrix(Path(request.imatrix).expanduser()) if request.imatrix else None
+        self.given_matrix = read_imatrix(user_path(request.imatrix)) if request.imatrix else None
         self.calibration = (
             CalibrationRun(request.calibration, reporter) if request.calibrate or aim.measures else None
         )
@@ -65,6 +68,7 @@ class Quantizer:
         )
         if self.given_matrix and request.imatrix:
             check_belongs(self.given_matrix, Path(request.imatrix), self.source, request.allow_other_imatrix)
+        _require_a_selection(request, self.source)
         keys = parse_key_overrides(request.override_kv, self.source.metadata)
         self._overrides = replace(overrides, keys=keys)
         self._split = kept_split(self.source, reporter) if request.keep_split else split
@@ -76,14 +80,18 @@ class Quantizer:
 
     def order(self, aim: Aim, destination: Destination) -> Order:
         source, weighted = self.source, bool(self.given_matrix or self.calibration)
-        plan = make_plan(source, aim.preset, self._overrides, weighted, self.reporter)
-        if not weighted and not self.request.dry_run:
-            require_no_imatrix_needed(plan)
+        plan = make_plan(
+            source, aim.preset, self._overrides, weighted or aim.preset.needs_imatrix, self.reporter
+        )
+        if not self.request.dry_run:
+            require_imatrix_where_needed(plan, lambda name: weighted and self.request.selects(name))
         plan = replace(plan, split=self._split)
         if aim.preset.is_quantized:
             plan = plan.with_keys({EFFORT_KEY: string(aim.effort)} | self._overrides.keys)
         require_room_for_keys(plan.layout)
         output = destination.output(source, aim.label(source), aim.room(source, plan), split=self._split)
+        if not self.request.dry_run:
+            self.resources.output_bytes = max(self.resources.output_bytes, aim.room(source, plan))
         if not aim.has_target:
             report_fallbacks(plan, self.reporter)
             report_split(plan.layout, output, self.reporter)
@@ -104,7 +112,10 @@ class Quantizer:
         """All in one pass over the model. The plans come back as they were written."""
         request, plans = self.request, [order.plan for order in orders]
         if matrix:
-            matrix = _selected(matrix, request.include_weights, request.exclude_weights)
+            matrix = replace(
+                matrix,
+                entries={name: entry for name, entry in matrix.entries.items() if request.selects(name)},
+            )
             keys = provenance_keys(matrix, str(request.imatrix or CALIBRATED), len(matrix.entries))
             plans = [
                 plan if plan.preset is COPY else plan.with_keys(keys | self._overrides.keys) for plan in plans
@@ -139,19 +150,12 @@ class Quantizer:
         return plan
 
 
-def _selected(matrix: Imatrix, include: Sequence[str], exclude: Sequence[str]) -> Imatrix:
-    entries = {
-        name: entry
-        for name, entry in matrix.entries.items()
-        if (not include or any(part in name for part in include))
-        and not any(part in name for part in exclude)
-    }
-    if matrix.entries and not entries:
-        option = "--include-weights" if include else "--exclude-weights"
-        raise GgufkitError(
-            f"{option} {listing([*include, *exclude])} leaves no entry of the importance matrix."
-        )
-    return replace(matrix, entries=entries)
+def _require_a_selection(request: Request, model: Model) -> None:
+    names = [name for name, tensor in model.tensors.items() if is_quantizable(tensor)]
+    if request.selects_weights and not any(map(request.selects, names)):
+        option = "--include-weights" if request.include_weights else "--exclude-weights"
+        parts = listing([*request.include_weights, *request.exclude_weights])
+        raise GgufkitError(f"{option} {parts} leaves no entry of the importance matrix.")
 
 
 def _warn_of_unweighted(plan: Plan, importance: Importance, reporter: Reporter) -> None:

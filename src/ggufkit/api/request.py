@@ -10,6 +10,7 @@ from ggufkit.api.opening import StrPath
 from ggufkit.quantize.overrides import Overrides, parse_type_rule
 from ggufkit.quantize.presets import find_tensor_type, missing_imatrix
 from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.paths import user_path
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.text import read_text
 from ggufkit.vocab.options import VocabOptions
@@ -57,10 +58,15 @@ class Request:
     def selects_weights(self) -> bool:
         return bool(self.include_weights or self.exclude_weights)
 
+    def selects(self, name: str) -> bool:
+        """Whether the importance matrix applies to this tensor."""
+        included = not self.include_weights or any(part in name for part in self.include_weights)
+        return included and not any(part in name for part in self.exclude_weights)
+
     @property
     def inputs(self) -> list[Path]:
         given = [self.model, *self.calibration.files, *self.tensor_type_files, self.imatrix]
-        return [Path(path).expanduser() for path in given if path]
+        return [user_path(path) for path in given if path]
 
     def aim(self, file_type: str | None) -> Aim:
         """Also refuses options that do not go together."""
@@ -83,7 +89,7 @@ class Request:
 
     def overrides(self, reporter: Reporter) -> Overrides:
         """Without the keys, whose types depend on the model."""
-        files = [read_text(Path(file).expanduser(), reporter) for file in self.tensor_type_files]
+        files = [read_text(user_path(file), reporter) for file in self.tensor_type_files]
         output, embedding = self.output_tensor_type, self.token_embedding_type
         return Overrides(
             pure=self.pure,

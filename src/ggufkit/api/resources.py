@@ -12,6 +12,7 @@ from ggufkit.api.opening import StrPath
 from ggufkit.runtime.budget import Fit, Footprint, fit, least_limit
 from ggufkit.runtime.errors import GgufkitError, file_errors
 from ggufkit.runtime.memory import reachable_bytes, resident_bytes, return_freed_memory
+from ggufkit.runtime.paths import user_path
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.threads import thread_count
 from ggufkit.runtime.units import human_duration, human_size, parse_size, plural
@@ -31,10 +32,14 @@ class Estimate:
 
 
 def existing_folder(name: StrPath) -> Path:
-    folder = Path(name).expanduser()
+    folder = user_path(name)
     with file_errors("keep working data in", folder):
         folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def temporary_folder(work_dir: StrPath | None) -> Path:
+    return existing_folder(work_dir or tempfile.gettempdir())
 
 
 def _device_name(given: str) -> str:
@@ -63,6 +68,7 @@ class Resources:
         self._work_dir = work_dir
         self.estimate = Estimate(0, 0, 0)
         self.fitted: Fit | None = None
+        self.output_bytes = 0  # of a file that is written while the working data is still there
 
     @cached_property
     def device(self) -> "Device":
@@ -73,7 +79,7 @@ class Resources:
     def folder(self, output: Path | None) -> Path:
         """For working data. A dry run does not create the output's folder."""
         if self._work_dir or output is None:
-            return existing_folder(self._work_dir or tempfile.gettempdir())
+            return temporary_folder(self._work_dir)
         return next(folder for folder in output.absolute().parents if folder.is_dir())
 
     def fit(self, passes: Sequence[Footprint]) -> Fit:

@@ -16,9 +16,10 @@ from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.shelf import Shelf
 from ggufkit.runtime.units import human_size
 from ggufkit.runtime.work_folder import passing_shelf, resumable_shelf
+from ggufkit.sources.weight_files import WEIGHT_SUFFIXES
 
-# A checkpoint's `files` are all those in its folder, where logs and outputs may come and go.
-_SHAPING_SUFFIXES = (".safetensors", ".bin", ".gguf", ".json")
+# Logs and outputs may come and go among a checkpoint's `files`. The header shows what its configs say.
+_SHAPING_ENDINGS = (*WEIGHT_SUFFIXES, ".gguf", ".index.json", "config.json")
 
 
 def arithmetic_of(resources: Resources) -> tuple[object, ...]:
@@ -32,7 +33,7 @@ def _marks_of(model: Model) -> Iterator[bytes]:
     """Digesting all weights would mean reading them twice, so their files' sizes and times stand in."""
     yield Layout(model.metadata, model.tensors.values()).unsplit.header
     yield file_marks(
-        [*model.files[:1], *sorted(f for f in model.files if f.suffix.lower() in _SHAPING_SUFFIXES)]
+        [*model.files[:1], *sorted(f for f in model.files if f.name.lower().endswith(_SHAPING_ENDINGS))]
     )
 
 
@@ -42,6 +43,8 @@ def working_shelf(
 ) -> Iterator[Shelf]:
     """Room for `size` bytes. With `options`, an interrupted run for this output can be resumed from it."""
     folder = resources.folder(output)
+    if output and resources.output_bytes and folder.stat().st_dev == output.resolve().parent.stat().st_dev:
+        size += resources.output_bytes
     if output is None or options is None:
         opened = passing_shelf(folder)
     else:
@@ -50,7 +53,7 @@ def working_shelf(
     with opened as shelf:
         if not shelf and (free := shutil.disk_usage(folder).free) < size:
             raise GgufkitError(
-                f"The working data needs about {human_size(size)}, and {folder} has {human_size(free)} free.",
+                f"The work needs about {human_size(size)} in {folder}, which has {human_size(free)} free.",
                 "Give another folder with --work-dir.",
             )
         yield shelf

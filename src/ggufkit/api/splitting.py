@@ -1,7 +1,6 @@
 """Splitting a GGUF file into shards and merging them, and the split options of the other jobs."""
 
 from dataclasses import replace
-from pathlib import Path
 
 from ggufkit.api.naming import names_a_folder
 from ggufkit.api.opening import StrPath, locate_file
@@ -14,6 +13,7 @@ from ggufkit.format.shards import Split, prefix_of, shards_on_disk
 from ggufkit.format.writer import write_unchanged
 from ggufkit.runtime.errors import GgufkitError, listing
 from ggufkit.runtime.output import Output
+from ggufkit.runtime.paths import user_path
 from ggufkit.runtime.progress import EventCallback, Reporter
 from ggufkit.runtime.units import human_size, parse_size
 
@@ -62,7 +62,7 @@ def merge_shards(
 def _copy(
     model: Model, given: StrPath | None, split: Split | None, dry_run: bool, force: bool, reporter: Reporter
 ) -> tuple[Shard, ...]:
-    path = Path(given or ".").expanduser()
+    path = user_path(given or ".")
     if not given or names_a_folder(given):
         path /= f"{prefix_of(model.files[0])}.gguf"
     output, layout = Output(path, model.files, force), Layout(model.metadata, model.tensors.values(), split)

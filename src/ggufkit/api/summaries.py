@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ggufkit.format.header import Header
+from ggufkit.format.metadata import IMATRIX_PREFIX
 from ggufkit.format.model import Model, bits_per_weight, file_type_name
 from ggufkit.imatrix.coverage import expert_coverage
 from ggufkit.imatrix.matrix import Imatrix
-from ggufkit.imatrix.provenance import PREFIX as PROVENANCE
 
 
 def model_summary(model: Model, headers: Sequence[Header]) -> dict[str, Any]:
@@ -39,7 +39,7 @@ def model_summary(model: Model, headers: Sequence[Header]) -> dict[str, Any]:
         "chat_template": "tokenizer.chat_template" in model.metadata,
     }
     provenance = {
-        key: scalar(PROVENANCE + key) for key in ("file", "dataset", "entries_count", "chunks_count")
+        key: scalar(IMATRIX_PREFIX + key) for key in ("file", "dataset", "entries_count", "chunks_count")
     }
     return {
         "kind": "model",

@@ -11,7 +11,7 @@ from ggufkit.format.metadata import Metadata
 from ggufkit.format.model import Model
 from ggufkit.format.reader import read_model
 from ggufkit.runtime.progress import Reporter
-from ggufkit.sources.checkpoint import read_checkpoint
+from ggufkit.sources.checkpoint import parts_of, read_checkpoint
 from ggufkit.sources.location import Repository
 from ggufkit.vocab.build import vocabulary_metadata
 from ggufkit.vocab.options import TOKENIZER_FILES, VocabOptions
@@ -33,7 +33,7 @@ def take_vocabulary(
 ) -> Model:
     """The model with the vocabulary of a checkpoint or a GGUF file, whose files join its own."""
     if isinstance(source, Repository):
-        inputs = [path for path in source.folder.iterdir() if path.suffix.lower() != ".gguf"]
+        inputs = parts_of(source.folder)
         name = model.metadata.scalar("general.name", str, "")
         rows = model.embedding_rows or model.layer_setting("vocab_size") or None
         with tokenizer_folder(source, base) as folder:

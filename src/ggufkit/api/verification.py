@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from ggufkit.api.live_model import ModelSource, takes_live_model
 from ggufkit.api.opening import StrPath, locate_file, read_gguf_model
 from ggufkit.api.tokenizer_files import tokenizer_folder
 from ggufkit.convert.checkpoint import open_checkpoint
@@ -16,6 +17,7 @@ from ggufkit.format.reader import join_shards, read_shards
 from ggufkit.imatrix.files import holds_imatrix
 from ggufkit.runtime.checks import Check
 from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.paths import user_path
 from ggufkit.runtime.progress import EventCallback, Reporter
 from ggufkit.runtime.threads import thread_count
 from ggufkit.sources.checkpoint import read_checkpoint
@@ -43,19 +45,21 @@ class Verification:
         return all(check.status != "failed" for check in self.checks)
 
 
+@takes_live_model("source")
 def verify_file(
     file: StrPath,
     *,
-    source: StrPath | None = None,
+    source: ModelSource | None = None,
     llama_cpp: StrPath | None = None,
     revision: str | None = None,
     base: StrPath | None = None,
     threads: int | None = None,
+    tokenizer: object = None,
     on_event: EventCallback | None = None,
 ) -> Verification:
     """Check a file by itself, against any `source`, and in the llama.cpp of `llama_cpp` or the PATH."""
     reporter, threads = Reporter(on_event), thread_count(threads)
-    programs = LlamaPrograms(Path(llama_cpp).expanduser() if llama_cpp else None)
+    programs = LlamaPrograms(user_path(llama_cpp) if llama_cpp else None)
     path = locate_file(file, reporter)
     origin = None if source is None else locate(source, reporter, revision)
     is_gguf(path)  # a file that cannot be read is an error, and only a damaged one is a finding

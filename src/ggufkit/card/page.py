@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ggufkit.card.front_matter import front_matter, source_repository, text_of
 from ggufkit.card.markdown import code_block, escaped, file_link, table
+from ggufkit.format.metadata import EFFORT_KEY, IMATRIX_PREFIX
 from ggufkit.format.model import Model
 from ggufkit.runtime.units import human_size, plural
 
@@ -56,9 +57,9 @@ def model_card(
 
 def _method(models: Sequence[Model]) -> str:
     sentences = []
-    if dataset := text_of(models[0].metadata, "quantize.imatrix.dataset"):
+    if dataset := text_of(models[0].metadata, f"{IMATRIX_PREFIX}dataset"):
         sentences.append(f"They were calibrated on {escaped(dataset)}.")
-    if any(text_of(model.metadata, "ggufkit.effort") == "best" for model in models):
+    if any(text_of(model.metadata, EFFORT_KEY) == "best" for model in models):
         sentences.append("Their rounding errors were compensated (`--effort best`).")
     return " ".join(sentences)
 

@@ -2,6 +2,7 @@
 
 import gc
 import io
+import os
 import signal
 import sys
 from typing import Annotated
@@ -65,19 +66,28 @@ def run(arguments: list[str]) -> int:
     except OSError as error:
         show_error(f"{error.filename}: {error.strerror}." if error.filename else f"{error}.")
         return 1
-    except MemoryError:
-        show_error("The machine ran out of memory.\nUse fewer --chunks or fewer --threads.")
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "DefaultCPUAllocator" not in str(
+            error
+        ):  # torch has no class for it
+            raise
+        show_error("The machine ran out of memory.\nGive a lower --max-memory, or fewer --threads.")
         return 1
     return 0
 
 
 def main() -> None:
     # Unwinding, as Ctrl-C does, removes the temporary file.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    for ending in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
+        if signal.getsignal(ending) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(ending, lambda number, frame: sys.exit(128 + number))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a console may lack a model's script
     # Imports and vocabularies make a million small objects that live to the end. Walking them gains nothing.
     gc.set_threshold(200_000)
     status = run(sys.argv[1:])
+    if status > 128:  # all is tidied, and Python's own exit would wait for a download to end
+        sys.stdout.flush()
+        os._exit(status)
     gc.freeze()
     sys.exit(status)

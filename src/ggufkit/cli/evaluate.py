@@ -1,6 +1,8 @@
 """`gguf eval`."""
 
+import glob
 import math
+import os
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
@@ -58,6 +60,8 @@ def evaluate(
     Example:
       gguf eval SmolLM2-135M-Instruct-Q*.gguf --reference HuggingFaceTB/SmolLM2-135M-Instruct
     """
+    if os.name == "nt":  # its shells leave wildcards to the program
+        files = [match for file in files for match in sorted(glob.glob(file)) or [file]]  # noqa: PTH207
     with showing_events(quiet) as on_event:
         result = ggufkit.evaluate_files(
             files,

@@ -18,8 +18,9 @@ def quantize(
         list[str] | None,
         Argument(
             metavar="[OUT] TYPE[,TYPE...] [THREADS]",
-            help="TYPE is Q2_K, Q2_K_S, Q3_K_S/M/L, Q4_K_S/M, Q5_K_S/M, Q6_K, IQ4_XS, IQ4_NL, "
-            "Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, F16, BF16 or F32. It is optional with a target.",
+            help="TYPE is Q2_K, Q2_K_S, Q3_K_S/M/L, Q4_K_S/M, Q5_K_S/M, Q6_K, IQ1_S/M, IQ2_XXS/XS/S/M, "
+            "IQ3_XXS/XS/S/M, IQ4_XS/NL, Q4_0/1, Q5_0/1, Q8_0, MXFP4_MOE, F16, BF16, F32 or COPY. "
+            "It is optional with a target.",
             show_default=False,
         ),
     ] = None,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 import shlex
 from collections import Counter
@@ -23,6 +24,7 @@ PURPOSE_NOTES = {
     'give nonsense, or fail with "call llama_encode() first".',
     "embedding": "This is an embedding model: run it with llama-embedding, or llama-server --embeddings.",
 }
+_T5_PROMPT = "translate English to German: The house is big."
 
 
 def shape_text(shape: tuple[int, ...]) -> str:
@@ -31,7 +33,12 @@ def shape_text(shape: tuple[int, ...]) -> str:
 
 def shell_path(path: Path | str) -> str:
     """A path as one word of a command, which no program takes for an option."""
-    return shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))
+    return _shell_word(f"./{path}" if str(path).startswith("-") else str(path))
+
+
+def _shell_word(text: str) -> str:
+    """Windows' shells know only double quotes, which none of its file names can hold."""
+    return f'"{text}"' if os.name == "nt" else shlex.quote(text)
 
 
 def json_object(fields: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -100,7 +107,7 @@ def report_batch(batch: Batch, dry_run: bool, as_json: bool) -> None:
     if batch.card:
         show(f"Model card: {batch.card}")
     if batch.card and not dry_run:
-        upload = f"hf upload USER/REPOSITORY {shell_path(batch.card.parent)} . --exclude '.*'"
+        upload = f"hf upload USER/REPOSITORY {shell_path(batch.card.parent)} . --exclude {_shell_word('.*')}"
         show("", "Read the card, then publish the folder:", f"  {upload}")
 
 
@@ -110,24 +117,29 @@ def _ways_to_run(result: ModelFile) -> list[str]:
         return [
             "",
             PURPOSE_NOTES[result.purpose],
-            f"  llama-completion -m {file} --temp 0 -p 'translate English to German: The house is big.'",
+            f"  llama-completion -m {file} --temp 0 -p {_shell_word(_T5_PROMPT)}",
         ]
     name = re.sub(r"[^a-z0-9_.]+", "-", result.path.stem.lower()).strip("-._")[:80] or "model"
     source = str(result.path) if result.path.is_absolute() else f"./{result.path}"
     line = f'FROM "{source}"' if " " in source else f"FROM {source}"
     if result.purpose == "embedding":
-        command, prompt = f"llama-embedding -m {file} -p 'Hello world'", " 'Hello world'"
+        command, prompt = (
+            f"llama-embedding -m {file} -p {_shell_word('Hello world')}",
+            f" {_shell_word('Hello world')}",
+        )
     elif result.has_chat_template:
         command, prompt = f"llama-cli -m {file}", ""
     else:
-        command, prompt = f"llama-completion -m {file} -n 64 -p 'Once upon a time'", ""
+        command, prompt = f"llama-completion -m {file} -n 64 -p {_shell_word('Once upon a time')}", ""
     in_llama_cpp = ["", "Run it in llama.cpp:", f"  {command}"]
     if len(result.shards) > 1:
         return [*in_llama_cpp, "For a program that needs one file:", f"  gguf merge {file}"]
     return [
         *in_llama_cpp,
         "or in Ollama:",
-        f"  printf '%s\\n' {shlex.quote(line)} > {name}.Modelfile",
+        f"  (save as {name}.Modelfile: {line})"
+        if os.name == "nt"
+        else f"  printf '%s\\n' {shlex.quote(line)} > {name}.Modelfile",
         f"  ollama create {name} -f {name}.Modelfile",
         f"  ollama run {name}{prompt}",
     ]

@@ -7,6 +7,7 @@ from pathlib import Path
 from ggufkit.corpus import shipped
 from ggufkit.corpus.records import Passage, looks_like_conversations, read_records
 from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.paths import base_name
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.text import read_text
 
@@ -23,12 +24,17 @@ class Text:
 
 
 def read_texts(
-    paths: Sequence[Path], reporter: Reporter, encoding: str | None, *, for_evaluation: bool = False
+    paths: Sequence[Path],
+    strings: Sequence[str],
+    reporter: Reporter,
+    encoding: str | None,
+    *,
+    for_evaluation: bool = False,
 ) -> list[Text]:
-    """The given files, or a shipped text if there are none."""
-    if not paths and for_evaluation:
+    """The given files and strings, or a shipped text if there are none."""
+    if not paths and not strings and for_evaluation:
         return [Text(shipped.EVALUATION_NAME, [shipped.evaluation_text()], shipped=True)]
-    if not paths:
+    if not paths and not strings:
         return [Text(shipped.NAME, shipped.calibration_passages(), shipped=True)]
     texts = []
     for path in paths:
@@ -37,7 +43,11 @@ def read_texts(
                 f"The {'evaluation' if for_evaluation else 'calibration'} text {path} is empty.",
                 "Leave out -f to use the shipped text.",
             )
-        texts.append(Text(path.name, passages))
+        texts.append(Text(base_name(path.name), passages))
+    if strings:
+        if not (passages := [passage for passage in strings if passage.strip()]):
+            raise GgufkitError("The given strings are all empty.")
+        texts.append(Text("strings", passages))
     return texts
 
 

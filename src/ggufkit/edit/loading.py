@@ -13,7 +13,6 @@ from ggufkit.runtime.errors import GgufkitError, listing, problems_error
 from ggufkit.vocab.names import BYTE_PIECES, KEY, PHI3_NAME, PHI3_REQUIRED
 from ggufkit.vocab.split_rules import NOT_REBUILT, RULE_NAMED
 
-_ROPE_SCALINGS = ("none", "linear", "yarn", "longrope")
 _LAST_POOLING = 4
 _ARCHITECTURE = "general.architecture"
 # Settings on which no tensor's shape depends, and those for which the loader has a default.
@@ -63,8 +62,6 @@ def _tensor_problems(model: Model) -> list[str]:
 
 def _setting_problems(model: Model) -> Iterator[str]:
     metadata, prefix = model.metadata, model.architecture
-    if metadata.scalar(f"{prefix}.rope.scaling.type", str, "none") not in _ROPE_SCALINGS:
-        yield f"{prefix}.rope.scaling.type must be one of {', '.join(_ROPE_SCALINGS)}"
     for name in ("context_length", "rope.scaling.original_context_length"):
         if metadata.optional(f"{prefix}.{name}", int) == 0:
             yield f"{prefix}.{name} is 0"

@@ -11,7 +11,7 @@ from itertools import cycle
 from typing import TYPE_CHECKING
 
 from ggufkit.runtime.errors import GgufkitError, listing
-from ggufkit.runtime.output import Output, PendingFile
+from ggufkit.runtime.output import Output, write_whole
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -70,9 +70,7 @@ def write_plot(series: Series, output: Output, *, title: str = "", joined: bool 
     # No pyplot, and settings that last for this block only: the caller's figures and style stay apart.
     with style.context(_STYLE, after_reset=True):
         draw(series, title=title, joined=joined).savefig(picture, format=kind, metadata=undated)
-    with PendingFile(output) as pending:
-        pending.write_at(0, picture.getvalue())
-        pending.commit()
+    write_whole(output, picture.getvalue())
 
 
 def draw(series: Series, *, title: str = "", joined: bool = False) -> Figure:

@@ -123,7 +123,7 @@ def _chunks(settings: Settings, source_window: int | None) -> Chunks:
     if source_window and not any(settings.at(layer).window for layer in range(settings.layers)):
         size = min(size, source_window)  # llama.cpp ignores it, which conversion warns of
     try:
-        tokenizer, texts = load_tokenizer(model.metadata), read_texts([], Reporter(), None)
+        tokenizer, texts = load_tokenizer(model.metadata), read_texts([], (), Reporter(), None)
         frame = frame_of(model, tokenizer)
         return cut_chunks(texts, tokenizer, Reporter(), size=size, limit=_TOKENS // size, frame=frame)
     except GgufkitError as error:

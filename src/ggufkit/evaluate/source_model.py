@@ -1,7 +1,6 @@
 """A source checkpoint as transformers runs it. Code that ships with a checkpoint is never run."""
 
 import logging
-import os
 import re
 import warnings
 from collections.abc import Iterator, Sequence
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 
 from ggufkit.format.model import Model, Tensor, TensorType, bits_per_weight
@@ -33,15 +33,16 @@ class NotRunError(Exception):
 
 
 @contextmanager
-def quiet_transformers(threads: int) -> Iterator[None]:
+def quiet_transformers(threads: int | None = None) -> Iterator[None]:
     disabled, threads_before = logging.root.manager.disable, torch.get_num_threads()
     logging.disable()
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+    # Building a model draws random weights, which would move the caller's generator.
+    with warnings.catch_warnings(action="ignore"), torch.no_grad(), torch.random.fork_rng(devices=[]):
         from transformers.utils import logging as bars
 
         had_bars = bars.is_progress_bar_enabled()
         bars.disable_progress_bar()  # type: ignore[no-untyped-call]
-        torch.set_num_threads(threads)
+        torch.set_num_threads(threads or threads_before)
         try:
             yield
         finally:
@@ -184,17 +185,13 @@ def _round(weight: torch.Tensor, bits: float) -> None:
         blocks.copy_((values / step).round_().mul_(step))
 
 
-def _memory() -> int | None:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else None
-
-
 def _running_type(model: Model, stored: torch.dtype | None) -> torch.dtype:
     weights = sum(tensor.weight_count for tensor in model.tensors.values())
-    if (memory := _memory()) and 2 * weights > memory:
+    if 2 * weights > (memory := psutil.virtual_memory().total):
         raise NotRunError(
             f"transformers needs {human_size(2 * weights)} for the source, "
             f"and this machine has {human_size(memory)}"
         )
-    if weights <= _FLOAT32_WEIGHTS and (not memory or 4 * weights < memory / 2):
+    if weights <= _FLOAT32_WEIGHTS and 4 * weights < memory / 2:
         return torch.float32
     return torch.float16 if stored == torch.float16 else torch.bfloat16

@@ -2,6 +2,7 @@
 
 import mmap
 import struct
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,15 +19,21 @@ from ggufkit.format.metadata import (
     decode_string,
 )
 from ggufkit.format.model import TensorInfo, TensorType, block_length
+from ggufkit.runtime import limits
 from ggufkit.runtime.errors import GgufkitError, file_errors
 from ggufkit.runtime.text import refuse_lfs_pointer
 
 MAGIC = b"GGUF"
 DEFAULT_ALIGNMENT = 32
 MAX_DIMENSIONS = 4
-_MAX_NESTING = 8
 _LEAST_KEY_BYTES = 13
 _LEAST_DESCRIPTOR_BYTES = 24
+_MOST = {
+    "tensors": limits.TENSORS,
+    "keys": limits.KEYS,
+    "strings": limits.STRINGS,
+    "arrays": limits.INNER_ARRAYS,
+}
 
 
 @dataclass(frozen=True)
@@ -87,12 +94,13 @@ class _Parser:
         self._data = data
         self._size = file_size
         self._at = len(MAGIC)
+        self._counted: Counter[str] = Counter()
 
     def header(self) -> Header:
         version = self._version()
-        tensor_count = self._count("tensors", _LEAST_DESCRIPTOR_BYTES)
+        tensor_count = self._count("tensors", _LEAST_DESCRIPTOR_BYTES, "tensors")
         metadata, positions = Metadata(), {}
-        for _ in range(self._count("keys", _LEAST_KEY_BYTES)):
+        for _ in range(self._count("keys", _LEAST_KEY_BYTES, "keys")):
             position, key = self._at, self._string("a key")
             if key in metadata:
                 raise self._damaged(f"the key {key} appears twice", position)
@@ -165,20 +173,20 @@ class _Parser:
             return Value(kind, self._string(key))
         if kind is not ValueType.ARRAY:
             return Value(kind, self._number(NUMBER_FORMATS[kind], key))
-        if depth == _MAX_NESTING:
-            raise self._damaged(f"{key} nests arrays more than {_MAX_NESTING} deep", self._at)
+        if depth == limits.NESTING:
+            raise self._damaged(f"{key} nests arrays more than {limits.NESTING} deep", self._at)
         item_type = self._value_type(key)
         if item_type is ValueType.STRING:
             return Value(kind, self._strings(key), item_type)
         if item_type is ValueType.ARRAY:
-            count = self._count(f"items in {key}", 4 + LENGTH.size)
+            count = self._count(f"items in {key}", 4 + LENGTH.size, "arrays")
             return Value(kind, [self._value(key, item_type, depth + 1) for _ in range(count)], item_type)
         dtype = np.dtype(NUMBER_FORMATS[item_type])
         size = self._count(f"items in {key}", dtype.itemsize) * dtype.itemsize
         return Value(kind, np.frombuffer(self._take(size, key), dtype), item_type)
 
     def _strings(self, key: str) -> StoredStrings:
-        count = self._count(f"items in {key}", LENGTH.size)
+        count = self._count(f"items in {key}", LENGTH.size, "strings")
         data, length_at, end = self._data, LENGTH.unpack_from, self._at
         try:
             for _ in range(count):  # the hot loop of reading a header
@@ -190,12 +198,15 @@ class _Parser:
     def _string(self, what: str) -> str:
         return decode_string(self._take(self._number("<Q", what), what))
 
-    def _count(self, what: str, least_bytes: int) -> int:
+    def _count(self, what: str, least_bytes: int, kind: str = "") -> int:
         count: int = self._number("<Q", f"the number of {what}")
         if count * least_bytes > self._size - self._at:
             raise self._damaged(
                 f"it claims {count:,} {what}, more than the rest of the file can hold", self._at - 8
             )
+        self._counted[kind] += count
+        if kind and self._counted[kind] > _MOST[kind]:
+            raise self._too_large(f"{_MOST[kind]:,} {kind}", self._at - 8)
         return count
 
     def _number(self, layout: str, what: str) -> Any:
@@ -205,9 +216,14 @@ class _Parser:
         start, self._at = self._at, self._at + size
         if self._at > self._size:
             raise self._damaged(f"{what} needs {size:,} bytes, and {self._size - start:,} are left", start)
+        if self._at > limits.HEADER_BYTES:
+            raise self._too_large(f"{limits.HEADER_BYTES:,} bytes", start)
         if self._at > len(self._data):
             raise ShortStartError(self._at)
         return self._data[start : self._at]
+
+    def _too_large(self, limit: str, position: int) -> GgufkitError:
+        return GgufkitError(f"The header of {self._path} passes the limit of {limit}, at byte {position:,}.")
 
     def _damaged(self, cause: str, position: int) -> GgufkitError:
         return GgufkitError(f"{self._path} is damaged or cut short at byte {position:,}: {cause}.")

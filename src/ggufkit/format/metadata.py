@@ -31,6 +31,8 @@ NUMBER_FORMATS = {
     ValueType.FLOAT64: "<d",
     ValueType.BOOL: "<?",
 }
+EFFORT_KEY = "ggufkit.effort"
+IMATRIX_PREFIX = "quantize.imatrix."
 LENGTH = struct.Struct("<Q")
 # As in llama.cpp's KEY=TYPE:VALUE.
 NAMED_TYPES = {

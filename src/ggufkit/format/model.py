@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from ggufkit.format.metadata import Metadata
 from ggufkit.runtime.errors import GgufkitError, file_errors
+from ggufkit.runtime.limits import within_limit
 
 __all__ = ["Model", "Tensor", "TensorInfo", "TensorType"]
 
@@ -191,5 +192,7 @@ class Model:
             and isinstance(counts := self.metadata[name].data, np.ndarray)
             and layer < counts.size
         ):
-            return int(counts[layer])
-        return self.metadata.scalar(name, int, default)
+            number = int(counts[layer])
+        else:
+            number = self.metadata.scalar(name, int, default)
+        return within_limit(number, key, f"The key {name}")

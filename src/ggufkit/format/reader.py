@@ -41,7 +41,7 @@ def read_shards(
         raise GgufkitError(f"{path} is the first of {count} shards. Missing: {listing(missing, 100)}.")
     headers = [first, *map(read, paths[1:])]
     for index, header in enumerate(headers):
-        place = header.metadata.optional("split.no", int), header.metadata.optional("split.count", int)
+        place = header.metadata.optional("split.no", int), header.metadata.scalar("split.count", int, count)
         if place != (index, count):
             raise GgufkitError(f"{header.path} is not shard {index + 1} of {count}, whatever its name says.")
     return headers

@@ -1,7 +1,7 @@
 """What llama.cpp's loader enforces for any architecture. Each check lists what it would refuse."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from gguf import MODEL_ARCH_NAMES
 
@@ -11,7 +11,7 @@ from ggufkit.format.model import TensorInfo, TensorType
 from ggufkit.runtime.errors import listing
 
 MAX_NAME_BYTES = 63
-_LIMITS = {"block_count": 512, "expert_count": 1024}
+_LIMITS = {"block_count": 512, "expert_count": 512}
 _REQUIRED_SETTINGS = ("context_length", "embedding_length", "block_count")
 _LANGUAGE_MODELS = set(MODEL_ARCH_NAMES.values()) - {"clip"}
 
@@ -25,10 +25,13 @@ _SETTING_TYPES = {
     ),
     **dict.fromkeys(("attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"), _REAL),
     **dict.fromkeys(("rope.freq_base", "rope.scaling.factor", "rope.scaling.attn_factor"), _REAL),
-    "rope.scaling.original_context_length": _COUNT,
+    **dict.fromkeys(("rope.scaling.original_context_length", "pooling_type"), _COUNT),
+    "attention.causal": _FLAG,
     "rope.scaling.type": _TEXT,
 }
 _SPECIAL_TOKENS = ("bos", "eos", "eot", "eom", "unknown", "seperator", "padding", "mask")
+_SPLIT_TYPES = {"split.no": ("UINT16",), "split.count": ("UINT16",), "split.tensors.count": ("INT32",)}
+_ROPE_SCALINGS = ("none", "linear", "yarn", "longrope")
 _KEY_TYPES = {
     **dict.fromkeys(
         ("general.architecture", "general.name", "tokenizer.ggml.model", "tokenizer.ggml.pre"), _TEXT
@@ -40,7 +43,8 @@ _KEY_TYPES = {
     },
     "tokenizer.ggml.tokens": ("STRING[]",),
     "tokenizer.ggml.merges": ("STRING[]",),
-    "tokenizer.ggml.scores": ("FLOAT32[]",),
+    "tokenizer.ggml.scores": ("FLOAT32[]", "INT32[]"),
+    **dict.fromkeys(("general.file_type", "general.alignment"), _COUNT),
     "tokenizer.ggml.token_type": ("INT32[]", "UINT32[]"),
 }
 
@@ -48,6 +52,7 @@ _KEY_TYPES = {
 def container_problems(header: Header) -> list[str]:
     """Faults in one file's structure, beyond those that already stop our reader."""
     problems = _key_problems(header.metadata) + _name_problems(d.info for d in header.descriptors)
+    problems += _type_problems(header.metadata, _SPLIT_TYPES)
     if header.alignment < DEFAULT_ALIGNMENT:
         problems.append(
             f"the alignment is {header.alignment}, and llama.cpp needs at least {DEFAULT_ALIGNMENT}"
@@ -79,11 +84,7 @@ def model_problems(metadata: Metadata, tensors: Iterable[TensorInfo]) -> list[st
         return ["the key general.architecture is missing"]
     prefix = metadata["general.architecture"].data
     wanted = _KEY_TYPES | {f"{prefix}.{key}": types for key, types in _SETTING_TYPES.items()}
-    problems = [
-        f"{key} is {metadata[key].type_name}, and llama.cpp needs {types[0]}"
-        for key, types in wanted.items()
-        if key in metadata and metadata[key].type_name not in types
-    ]
+    problems = _type_problems(metadata, wanted)
     if not problems:
         problems += _vocabulary_problems(metadata)
     if problems or not is_language_model(metadata):
@@ -92,6 +93,14 @@ def model_problems(metadata: Metadata, tensors: Iterable[TensorInfo]) -> list[st
     if half_norms := [tensor.name for tensor in tensors if is_half_norm(tensor)]:
         problems.append(f"norm weights must be F32, and these are not: {listing(half_norms)}")
     return problems
+
+
+def _type_problems(metadata: Metadata, wanted: Mapping[str, Sequence[str]]) -> list[str]:
+    return [
+        f"{key} is {metadata[key].type_name}, and llama.cpp needs {types[0]}"
+        for key, types in wanted.items()
+        if key in metadata and metadata[key].type_name not in types
+    ]
 
 
 def _key_problems(metadata: Metadata) -> list[str]:
@@ -114,14 +123,23 @@ def _setting_problems(metadata: Metadata, prefix: str) -> Iterator[str]:
     for key, limit in _LIMITS.items():
         if (count := metadata.scalar(f"{prefix}.{key}", int, 0)) > limit:
             yield f"{prefix}.{key} is {count:,}, and llama.cpp allows {limit:,}"
+    if "tokenizer.ggml.model" not in metadata:
+        yield "the key tokenizer.ggml.model is missing"
+    if metadata.scalar(f"{prefix}.rope.scaling.type", str, "none") not in _ROPE_SCALINGS:
+        yield f"{prefix}.rope.scaling.type must be one of {', '.join(_ROPE_SCALINGS)}"
+    layers = metadata.scalar(f"{prefix}.block_count", int, 0)
+    for key in (f"{prefix}.{key}" for key, types in _SETTING_TYPES.items() if types is _COUNT_PER_LAYER):
+        if key in metadata and metadata[key].item_type is not None and len(metadata[key].data) != layers:
+            yield f"{key} has {len(metadata[key].data):,} items for {layers:,} layers"
 
 
 def _vocabulary_problems(metadata: Metadata) -> Iterator[str]:
     if "tokenizer.ggml.tokens" not in metadata:
         return
     tokens = metadata["tokenizer.ggml.tokens"].data
-    # The loader gives each empty token a name of its own.
-    if repeated := [repr(token) for token, count in Counter(tokens).items() if count > 1 and token]:
+    # The loader gives each empty token a name of its own, and reads a token only as far as a NUL.
+    names = Counter(token.partition("\0")[0] for token in tokens)
+    if repeated := [repr(token) for token, count in names.items() if count > 1 and token]:
         yield f"these tokens appear more than once: {listing(repeated)}"
     for key in ("tokenizer.ggml.scores", "tokenizer.ggml.token_type"):
         if key in metadata and len(metadata[key].data) < len(tokens):

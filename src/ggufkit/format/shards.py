@@ -10,6 +10,7 @@ from ggufkit.format.header import aligned
 from ggufkit.format.metadata import Metadata, Value, ValueType, i32
 from ggufkit.format.reader import SHARD_NAME
 from ggufkit.runtime.output import Output
+from ggufkit.runtime.staging import clear_abandoned
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ def check_output(output: Output, split: Split | None, size: int = 0) -> None:
     if split is None or not split.always_numbered:
         output.check(size)
     if split:
+        clear_abandoned(output.path.parent)
         for path in shards_on_disk(output.path):
             replace(output, path=path).check_replaceable()
         replace(output, path=shard_paths(output.path, 1)[0]).check(size)

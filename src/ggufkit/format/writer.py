@@ -1,7 +1,6 @@
 """The positional GGUF writer: every offset is fixed first, so rows may arrive in any order."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Self
 
@@ -14,10 +13,9 @@ from ggufkit.format.reader import join_shards
 from ggufkit.format.rules import container_problems
 from ggufkit.format.shards import Split, check_output, earlier_files
 from ggufkit.runtime.errors import GgufkitError, listing, problems_error
-from ggufkit.runtime.output import Output, PendingFile, commit_together
+from ggufkit.runtime.output import Output, PendingFiles
 
 _COPY_WEIGHTS = 1 << 22
-_OPEN_SHARDS = 8  # a process may hold as few as 256 open files, and may write many sets at once
 
 
 class Writer:
@@ -28,12 +26,8 @@ class Writer:
         self._output = output
         self._layout = layout
         self._written: dict[str, list[tuple[int, int]]] = {name: [] for name in layout.tensors}
-        with ExitStack() as cleanup:
-            self._files = [
-                cleanup.enter_context(PendingFile(replace(output, path=path), index < _OPEN_SHARDS))
-                for index, path in enumerate(layout.paths(output.path))
-            ]
-            self._cleanup = cleanup.pop_all()
+        self._pending = PendingFiles(*(replace(output, path=path) for path in layout.paths(output.path)))
+        self._files = self._pending.files
         self._places = {
             name: (file, position)
             for file, shard in zip(self._files, layout.files, strict=True)
@@ -44,7 +38,7 @@ class Writer:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._cleanup.close()
+        self._pending.discard()
 
     def put(self, name: str, first_row: int, rows: Bytes) -> None:
         """Store rows of a tensor, from any thread."""
@@ -84,9 +78,12 @@ class Writer:
             raise problems_error(
                 f"{self._output.path} was not written, because it failed its check", problems
             )
+        self._pending.commit(self._stale)
+
+    def _stale(self) -> list[Output]:
         path, paths = self._output.path, self._layout.paths(self._output.path)
-        stale = [earlier for earlier in earlier_files(path, self._layout.split) if earlier not in paths]
-        commit_together(self._files, [replace(self._output, path=earlier) for earlier in stale])
+        earlier = earlier_files(path, self._layout.split)
+        return [replace(self._output, path=file) for file in earlier if file not in paths]
 
     def _is_whole(self, name: str) -> bool:
         reached, tensor = 0, self._layout.tensors[name]
@@ -117,14 +114,6 @@ def write_unchanged(
                 writer.put(name, start, tensor.read(start, stop))
                 advance((stop - start) * tensor.row_bytes)
         writer.commit(problems)
-
-
-def content_of(model: Model) -> Iterator[bytes | memoryview]:
-    """Every byte of a model, whatever files it comes from."""
-    yield Layout(model.metadata, model.tensors.values()).unsplit.header
-    for tensor in model.tensors.values():
-        for start, stop in tensor.row_ranges(_COPY_WEIGHTS):
-            yield np.ascontiguousarray(tensor.read(start, stop)).data
 
 
 def _same_ends(source: Tensor, copy: Tensor) -> bool:

@@ -103,7 +103,7 @@ class Accelerator(Device):
                     return work()
                 except RuntimeError as error:
                     if "out of memory" not in str(error):  # MPS has no class of its own for it
-                        raise
+                        raise _failure(self.name, error) from error
                     if not used:
                         raise GgufkitError(
                             f"{self.name} has too little free memory for one matrix and one chunk.",
@@ -113,6 +113,10 @@ class Accelerator(Device):
                     self._reporter.note(f"{self.name} ran out of memory, so fewer weights will stay on it.")
                 self._room = used // 2
                 self._resident.clear()
+
+
+def _failure(name: str, error: RuntimeError) -> GgufkitError:
+    return GgufkitError(f"torch failed on {name}: {str(error).strip().splitlines()[0]}", "Use --device cpu.")
 
 
 def open_device(name: str, reporter: Reporter) -> Device:
@@ -128,4 +132,7 @@ def open_device(name: str, reporter: Reporter) -> Device:
             "Use --device cpu, or install a build of torch for that device.",
         )
     place = torch.device(name)
-    return Accelerator(place, name if name == "mps" else torch.cuda.get_device_name(place), reporter)
+    try:
+        return Accelerator(place, name if name == "mps" else torch.cuda.get_device_name(place), reporter)
+    except RuntimeError as error:
+        raise _failure(name, error) from error

@@ -1,10 +1,11 @@
-"""What a pass will need of memory and disk, from the tensors' shapes alone."""
+"""What a pass will need of memory, disk and time, from the tensors' shapes alone."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from ggufkit.format.model import Model, TensorInfo
 from ggufkit.forward.device import CPU, Device
+from ggufkit.forward.machine import Machine
 from ggufkit.forward.settings import Settings
 from ggufkit.runtime.budget import Footprint
 
@@ -12,6 +13,7 @@ FLOAT = 4
 # A CPU gains little from holding more experts than this at once.
 _USEFUL_EXPERT_BYTES = 1 << 30
 _LIBRARY_BUFFERS = 24 << 20  # for each thread that multiplies
+_SHARE_OF_TIME_IN_PRODUCTS = 0.85
 
 
 def step_matrices(model: Model) -> dict[tuple[str, bool], list[TensorInfo]]:
@@ -77,3 +79,19 @@ def forward_footprint(settings: Settings, chunks: Sequence[Sequence[int]], devic
         most_weights=min(whole, max(expert, _USEFUL_EXPERT_BYTES)) if device is CPU else 2 * whole,
         disk=2 * state_bytes(settings, chunks) + between_rounds * (whole > _USEFUL_EXPERT_BYTES),
     )
+
+
+def estimate_seconds(
+    settings: Settings, chunks: Sequence[Sequence[int]], machine: Machine, compact: bool = False
+) -> float:
+    share_of_experts = settings.experts_used / settings.experts if settings.experts else 1
+    weights = sum(
+        tensor.weight_count * (share_of_experts if tensor.matrix_count > 1 else 1)
+        for name, tensor in settings.model.tensors.items()
+        if "blk." in name
+    )
+    attention = 2 * settings.layers * settings.q_width
+    operations = sum(2 * len(chunk) * (weights + attention * len(chunk)) for chunk in chunks)
+    if settings.model.purpose == "encoder-decoder":
+        operations /= 2  # each token passes through one of the two stacks
+    return operations / (machine.product_rate(compact) * _SHARE_OF_TIME_IN_PRODUCTS)

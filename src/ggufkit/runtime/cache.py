@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ggufkit.runtime.errors import GgufkitError, file_errors
-from ggufkit.runtime.output import Output, PendingFile
+from ggufkit.runtime.output import Output, pending_file
 
 
 @cache
@@ -34,12 +34,14 @@ def file_marks(paths: Iterable[Path]) -> bytes:
 
 def keep_arrays(arrays: Mapping[str, np.ndarray], path: Path) -> None:
     """As `numpy.savez`, but with one array in memory at a time, and whole or not at all."""
-    with PendingFile(Output(path, overwrite=True)) as pending, file_errors("write", path):
-        with zipfile.ZipFile(pending.path, "w") as archive:
-            for key, values in arrays.items():
-                with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
-                    np.save(member, values)
-        pending.commit()
+    with (
+        pending_file(Output(path, overwrite=True)) as pending,
+        file_errors("write", path),
+        zipfile.ZipFile(pending.path, "w") as archive,
+    ):
+        for key, values in arrays.items():
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                np.save(member, values)
 
 
 def kept_arrays(path: Path) -> np.lib.npyio.NpzFile:

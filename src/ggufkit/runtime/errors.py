@@ -18,6 +18,10 @@ class GgufkitError(Exception):
         self.usage = usage
 
 
+class BrokenModelError(GgufkitError):
+    """A weight is at fault, so the same work would fail again."""
+
+
 @contextmanager
 def file_errors(action: str, path: Path) -> Iterator[None]:
     """Report what the operating system refuses as "Cannot ACTION PATH: cause"."""

@@ -1,21 +1,22 @@
 """Outputs that appear whole or not at all."""
 
 import os
-import secrets
 import shutil
 import threading
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
 from typing import Self
 
 from ggufkit.runtime.errors import GgufkitError, file_errors
+from ggufkit.runtime.staging import Staging, clear_abandoned
 from ggufkit.runtime.units import human_size
 
 # Linux caches a larger write in large runs of free memory, which can take several times as long to get.
 _PIECE_BYTES = 1 << 18
+_OPEN_FILES = 8  # a process may hold as few as 256, and may write many sets at once
 
 
 @dataclass(frozen=True)
@@ -29,15 +30,17 @@ class Output:
     def check(self, size: int = 0) -> None:
         """Raise now for whatever would stop a file of `size` bytes at the end of the work."""
         with file_errors("write", self.path):
+            clear_abandoned(folder := self.path.resolve().parent)
             self.check_replaceable()
-            folder = self.path.resolve().parent
+            if os.name == "nt" and self.path.exists():
+                self.path.open("r+b").close()  # a file that another program has open cannot be replaced there
             if not folder.is_dir():
                 raise GgufkitError(
                     f"Cannot write {self.path}: there is no folder {folder}.", "Create it first."
                 )
         require_room(self.path, size)
         # Permission bits do not tell: the file system may be read-only.
-        PendingFile(self).discard()
+        PendingFiles(self).discard()
 
     def check_replaceable(self) -> None:
         if not self.path.exists():
@@ -62,28 +65,16 @@ def require_room(path: Path, size: int) -> None:
         raise GgufkitError(f"{path} needs {human_size(size)}, and its disk has {human_size(free)} free.")
 
 
-def _hidden_beside(path: Path, suffix: str) -> Path:
-    return path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.{suffix}")
-
-
 class PendingFile:
-    """A temporary file beside the output, which takes its name on `commit` and is otherwise removed."""
+    """A temporary file for an output."""
 
-    def __init__(self, output: Output, keep_open: bool = True) -> None:
+    def __init__(self, output: Output, path: Path, keep_open: bool) -> None:
         self.output = output
-        self.target = output.path.resolve()
-        self.path = _hidden_beside(self.target, "partial")
+        self.path = path
         self._lock = threading.Lock()
-        with file_errors("write", output.path):
-            self._file = self.path.open("xb", buffering=0)
+        self._file = path.open("xb", buffering=0)
         if not keep_open:
             self._file.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.discard()
 
     def _opened(self) -> AbstractContextManager[FileIO]:
         return self.path.open("r+b", buffering=0) if self._file.closed else nullcontext(self._file)
@@ -96,59 +87,63 @@ class PendingFile:
             while rest:
                 rest = rest[file.write(rest[:_PIECE_BYTES]) :]
 
-    def close(self, replaces: bool) -> None:
-        with file_errors("write", self.output.path):
-            if replaces:
-                # A power cut after the rename must not leave less than the file that was there.
-                with self._opened() as file:
-                    os.fsync(file.fileno())
-            self._file.close()
+    def flush_to_disk(self) -> None:
+        with self._opened() as file:
+            os.fsync(file.fileno())
 
-    def commit(self) -> None:
-        with file_errors("write", self.output.path):
-            self.close(self.target.exists())
-            self.output.check_replaceable()
-            self.path.replace(self.target)
-
-    def discard(self) -> None:
+    def close(self) -> None:
         self._file.close()
-        self.path.unlink(missing_ok=True)
 
 
-def write_whole(output: Output, data: bytes) -> None:
-    with PendingFile(output) as pending:
-        pending.write_at(0, data)
+class PendingFiles:
+    """Temporary files for outputs in one folder. They take their names on `commit`, or are removed."""
+
+    def __init__(self, *outputs: Output) -> None:
+        self._first = outputs[0].path
+        # A single file is written through a link. A set's shards must stay together.
+        self._targets = [self._first.resolve()] if len(outputs) == 1 else [output.path for output in outputs]
+        self.files: list[PendingFile] = []
+        with ExitStack() as cleanup, file_errors("write", self._first):
+            self._staging = cleanup.enter_context(Staging(self._targets[0].absolute().parent))
+            for index, output in enumerate(outputs):
+                self.files.append(PendingFile(output, self._staging.path / str(index), index < _OPEN_FILES))
+                cleanup.callback(self.files[-1].close)
+            self.discard = cleanup.pop_all().close
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.discard()
+
+    def commit(self, find_stale: Callable[[], Sequence[Output]] = tuple) -> None:
+        """`find_stale` gives the other files that these replace."""
+
+        def checked_stale() -> list[Path]:
+            stale = find_stale()
+            for output in (*(file.output for file in self.files), *stale):
+                output.check_replaceable()
+            # A link may have led the file to another folder, where it replaces nothing else.
+            return [output.path for output in stale if output.path.parent.samefile(self._staging.path.parent)]
+
+        with file_errors("write", self._first):
+            replaces = find_stale() or any(target.exists() for target in self._targets)
+            for file in self.files:
+                if replaces:  # a power cut after the rename must not leave less than was there
+                    file.flush_to_disk()
+                file.close()
+            names = {file.path: target.name for file, target in zip(self.files, self._targets, strict=True)}
+            self._staging.publish(names, checked_stale)
+
+
+@contextmanager
+def pending_file(output: Output) -> Iterator[PendingFile]:
+    """It takes its name if the block ends without an error."""
+    with PendingFiles(output) as pending:
+        yield pending.files[0]
         pending.commit()
 
 
-def commit_together(files: Sequence[PendingFile], stale: Sequence[Output]) -> None:
-    """Give all the files their names and remove the stale ones, or leave everything as it was.
-
-    The first name is the first to go and the last to return, so not even a kill leaves a mixed set to open.
-    """
-    if len(files) == 1 and not stale:
-        files[0].commit()
-        return
-    with file_errors("write", files[0].output.path):
-        replaced = [file.target for file in files if file.target.exists()] + [old.path for old in stale]
-        for file in files:
-            file.close(bool(replaced))
-        for output in (*(file.output for file in files), *stale):
-            output.check_replaceable()
-        aside = {path: _hidden_beside(path, "earlier") for path in replaced}
-        _rename_all([*aside.items(), *((file.path, file.target) for file in reversed(files))])
-        for path in aside.values():
-            path.unlink()
-
-
-def _rename_all(moves: Sequence[tuple[Path, Path]]) -> None:
-    begun = []
-    try:
-        for source, target in moves:
-            begun.append((source, target))  # noted first, because Ctrl-C may come just after the rename
-            source.replace(target)
-    except BaseException:
-        for source, target in reversed(begun):
-            if os.path.lexists(target) and not os.path.lexists(source):
-                target.replace(source)
-        raise
+def write_whole(output: Output, data: bytes) -> None:
+    with pending_file(output) as file:
+        file.write_at(0, data)

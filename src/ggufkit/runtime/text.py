@@ -42,16 +42,16 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 def read_text(path: Path, reporter: Reporter, encoding: str | None = None) -> str:
     """The file's text, without a byte order mark and with every line ending as LF."""
-    from charset_normalizer import from_bytes
+    import chardet
 
     data = read_bytes(path)
     if encoding is None:
-        match = from_bytes(data, preemptive_behaviour=False).best()
-        if match is None:
+        if not (encoding := chardet.detect(data, max_bytes=len(data) + 1)["encoding"]):
             raise GgufkitError(f"{path} does not look like text in any encoding.", "Save it as UTF-8.")
-        encoding = match.encoding
-        if encoding not in ("utf_8", "ascii"):
-            reporter.note(f"{path} was read as {encoding}.")
+        if not encoding.lower().startswith(("utf-8", "ascii")):
+            reporter.note(
+                f"{path} was read as {encoding.lower()}. If it is not, give --encoding or save it as UTF-8."
+            )
     try:
         text = data.decode(encoding)
     except LookupError as error:

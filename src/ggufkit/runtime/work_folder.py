@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ggufkit.runtime.array_folder import INDEX, ArrayFolder
-from ggufkit.runtime.errors import GgufkitError, file_errors
+from ggufkit.runtime.errors import BrokenModelError, GgufkitError, file_errors
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.shelf import Shelf
 
@@ -22,7 +22,7 @@ _LOCK = "lock"
 def _remove_if_idle(folder: Path) -> None:
     if folder.is_symlink() or not any(folder.glob("*.array")):  # not ours, or its run is only starting
         return
-    with suppress(Timeout, OSError):
+    with suppress(Timeout, OSError, NotImplementedError):
         with FileLock(folder / _LOCK, timeout=0):
             (folder / INDEX).unlink(missing_ok=True)
         shutil.rmtree(folder)
@@ -32,8 +32,9 @@ def _remove_if_idle(folder: Path) -> None:
 def _held(folder: Path) -> Iterator[ArrayFolder]:
     """The folder is removed at the end, unless it has a saved state."""
     for other in folder.parent.glob(f"{_PREFIX}*"):
-        if other != folder and not (other / INDEX).exists():
-            _remove_if_idle(other)
+        with suppress(OSError):  # it may be another user's
+            if other != folder and not (other / INDEX).exists():
+                _remove_if_idle(other)
     with file_errors("keep working data in", folder.parent):
         folder.mkdir(exist_ok=True)
         try:
@@ -72,8 +73,7 @@ def resumable_shelf(parent: Path, output: Path, inputs_digest: str, reporter: Re
         try:
             yield Shelf(arrays, arrays.save)
         except BaseException as error:
-            # A fault in the model would only come again, but a full disk can be mended.
-            if isinstance(error, GgufkitError) and not isinstance(error.__cause__, OSError | RuntimeError):
+            if isinstance(error, BrokenModelError):
                 (folder / INDEX).unlink(missing_ok=True)
             elif (folder / INDEX).exists():
                 reporter.note(f"The same command will continue from here. Its state is in {folder}.")

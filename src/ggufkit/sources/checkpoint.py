@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ggufkit.format.model import Tensor
 from ggufkit.runtime.errors import GgufkitError, listing
+from ggufkit.runtime.paths import base_name
 from ggufkit.runtime.text import read_json_object
 from ggufkit.sources.config import Config
 from ggufkit.sources.float8 import apply_scales
@@ -18,6 +19,8 @@ from ggufkit.sources.lora.tokenizer import combined_tokenizer
 from ggufkit.sources.quantization import declared_float8, refuse_packed
 from ggufkit.sources.weight_files import has_usual_weights, unusual_weights, weight_files
 from ggufkit.sources.weights import read_weights
+
+_OUTPUT_SUFFIXES = (".gguf", ".dat", ".imatrix", ".png", ".svg", ".pdf")
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Checkpoint:
 
     @property
     def name(self) -> str:
-        return self.repository.name
+        return base_name(self.repository.name)
 
     @property
     def hub_id(self) -> str | None:
@@ -42,8 +45,7 @@ class Checkpoint:
     def files(self) -> tuple[Path, ...]:
         """The inputs at hand so far, which an output must not replace."""
         folders = dict.fromkeys((self.repository.folder, self.base.folder))
-        beside = [path for folder in folders for path in folder.iterdir() if path.suffix.lower() != ".gguf"]
-        return (*self._weight_files, *beside)
+        return (*self._weight_files, *(path for folder in folders for path in parts_of(folder)))
 
     def fetch(self, patterns: Sequence[str]) -> None:
         """Download the files that match, where the checkpoint or its base is on the Hub."""
@@ -93,6 +95,12 @@ class Checkpoint:
         if not self._weight_files:
             self._weight_files.extend(weight_files(self.base, self.config))
         return self._weight_files
+
+
+def parts_of(folder: Path) -> list[Path]:
+    """The files in a checkpoint's folder, but for the kinds that ggufkit writes."""
+    paths = (path for pattern in ("*", "*/*.jinja", "*/config.json") for path in folder.glob(pattern))
+    return [path for path in paths if path.suffix.lower() not in _OUTPUT_SUFFIXES]
 
 
 def read_checkpoint(repository: Repository, base: str | Path | None = None) -> Checkpoint:

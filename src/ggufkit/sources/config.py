@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.limits import within_limit
 
 _COUNT_LIMIT = 2**32
 _LARGEST_FLOAT32 = 3.4028235e38
@@ -33,7 +34,7 @@ class Config:
         number = self._get(key, default, int | float, "a whole number")
         if not 0 < number < _COUNT_LIMIT or number != int(number):
             raise self._wrong(key, "a positive whole number")
-        return int(number)
+        return within_limit(int(number), key, f"{key} in {self.path}")
 
     def real(self, key: str, default: float | None = None) -> float:
         number = self._get(key, default, int | float, "a number")

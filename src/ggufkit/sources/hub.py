@@ -4,6 +4,7 @@ import io
 import logging
 import os
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from glob import escape
 from http import HTTPStatus
@@ -14,7 +15,7 @@ from huggingface_hub import HfApi, errors, get_token, hf_hub_url, snapshot_downl
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
-from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.errors import GgufkitError, listing
 from ggufkit.runtime.progress import Reporter
 
 _WORTH_A_BAR = 16 << 20
@@ -73,18 +74,28 @@ def download(repository: str, names: Sequence[str], revision: str | None, report
                 reporter.progress(task, min(done, total - 1), total)
 
     try:
+        # The library waits for its running downloads when it is interrupted, so it gets a thread of its own.
         with _quiet():
-            folder = snapshot_download(
-                repository, revision=revision, allow_patterns=[*map(escape, names)], tqdm_class=ReportingBar
-            )
+            options: dict[str, Any] = {
+                "revision": revision,
+                "allow_patterns": [*map(escape, names)],
+                "tqdm_class": ReportingBar,
+            }
+            pool = ThreadPoolExecutor(1)
+            pending = pool.submit(snapshot_download, repository, **options)
+            pool.shutdown(wait=False)
+            folder = Path(pending.result())
     except Exception as error:
         raise _explain(repository, revision, error) from error
     finally:
         # The library leaves its bars open, and they would report again when they are collected.
         reporter, listener = Reporter(), reporter
+    # When the Hub stops answering, the library gives what the cache has.
+    if missing := [name for name in names if not (folder / name).exists()]:
+        raise GgufkitError(f"The Hub did not send {listing(missing)} of {repository}.", "Try again.")
     if total:
         listener.progress(task, total, total)
-    return Path(folder)
+    return folder
 
 
 def read_range(repository: str, name: str, commit: str, start: int, stop: int) -> tuple[bytes, int]:
@@ -142,7 +153,8 @@ def _explain(repository: str, revision: str | None, error: Exception) -> Ggufkit
     if isinstance(cause, errors.OfflineModeIsEnabled):
         reason = "HF_HUB_OFFLINE is set"
     elif status:
-        reason = f"the Hub answered with status {status}"
+        said = getattr(cause, "server_message", None)
+        reason = f"the Hub answered with status {status}" + (f" ({said})" if said else "")
     else:
         reason = str(cause).partition("\n")[0].rstrip(".") or type(cause).__name__
     return GgufkitError(f"{repository} is not a file or folder here, and could not be downloaded: {reason}.")

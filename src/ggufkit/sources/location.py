@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from ggufkit.format.reader import SHARD_NAME
 from ggufkit.runtime.errors import GgufkitError, file_errors, listing
+from ggufkit.runtime.paths import user_path
 from ggufkit.runtime.progress import Reporter
 
 HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(:(?P<tag>[\w.-]+))?", re.ASCII)
@@ -109,7 +110,7 @@ def find(
     model: str | os.PathLike[str], reporter: Reporter, revision: str | None = None
 ) -> Path | Repository | HubFile:
     """As `locate`, but a GGUF file on the Hub is left there."""
-    path = Path(os.path.expanduser(model))  # noqa: PTH111 (never raises)
+    path = user_path(model)
     with file_errors("read", path):
         is_folder, exists = path.is_dir(), path.exists()
     if exists and revision:
@@ -143,7 +144,7 @@ def hub_repository(
     except GgufkitError:
         if not (folder := hub.cached(hub_id, revision)):
             raise
-        reporter.note(f"The Hub is offline or does not answer for {hub_id}, so the cached copy is used.")
+        reporter.note(f"The Hub is offline or does not give {hub_id}, so the cached copy is used.")
         repository = Repository(folder, reporter, hub_id)
         repository.fetch(first)
         return repository

@@ -18,7 +18,7 @@ _USUAL = (
     "pytorch_model.bin.index.json",
 )
 _USUAL_STEMS = ("model", "pytorch_model")
-_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 _NATIVE = "consolidated"  # Meta's and Mistral's own format, whose tensors have other names and orders
 _UNRELATED = re.compile(
     rf"\.|{_NATIVE}|adapter|training_args|trainer|optimizer|scheduler|scaler|rng_state|random_states|"
@@ -95,7 +95,9 @@ def _refuse_missing(repository: Repository, names: Sequence[str], what: str) -> 
 
 
 def _candidates(repository: Repository) -> list[str]:
-    return [name for name in repository.names() if name.endswith(_SUFFIXES) and not _UNRELATED.match(name)]
+    return [
+        name for name in repository.names() if name.endswith(WEIGHT_SUFFIXES) and not _UNRELATED.match(name)
+    ]
 
 
 def _only_set(repository: Repository) -> list[str]:

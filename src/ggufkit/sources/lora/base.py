@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from ggufkit.runtime.errors import GgufkitError, listing
+from ggufkit.runtime.paths import user_path
 from ggufkit.runtime.text import read_json_object
 from ggufkit.sources.config import Config
 from ggufkit.sources.location import HUB_ID, Repository, hub_repository, locate
@@ -44,7 +45,7 @@ def _named_base(adapter: Adapter) -> Repository:
             f"{options.path} names the base {named}, whose weights are packed by bitsandbytes.",
             f"Name the 16-bit model with --base. It is probably {_PACKED.sub('', named)}.",
         )
-    path = Path(os.path.expanduser(named))  # noqa: PTH111 (never raises)
+    path = user_path(named)
     for folder in (path, adapter.repository.folder / path):
         if os.path.isfile(folder / "config.json") or os.path.isfile(folder / "adapter_config.json"):  # noqa: PTH113
             return Repository(folder, reporter)

@@ -1,0 +1,117 @@
+"""Taking a transformers or PEFT model in memory wherever a checkpoint is taken.
+
+The model saves itself to a hidden folder. Only transformers knows how its tensors in memory map to a
+checkpoint's, so the result is the one that a saved model gives.
+"""
+
+import inspect
+import os
+import re
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any, ParamSpec, TypeAlias, TypeVar
+
+from ggufkit.api.resources import temporary_folder
+from ggufkit.runtime.errors import GgufkitError, file_errors
+from ggufkit.runtime.staging import Staging
+
+ModelSource: TypeAlias = str | Path | Any  # transformers is optional, so its types cannot be named
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_ADAPTER_PARTS = re.compile(r"\.(lora_\w+|modules_to_save|trainable_tokens_\w+)\.")
+_WRAPPED_PARTS = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
+_SHARD_SIZE = "2GB"  # what saving copies from a graphics card at once
+
+
+def takes_live_model(parameter: str) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """The function takes `tokenizer` and `base`, and is itself only ever given a path or an id."""
+
+    def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        @wraps(function)
+        def call(*positional: Arguments.args, **named: Arguments.kwargs) -> Result:
+            model = (bound := inspect.signature(function).bind(*positional, **named)).arguments.get(parameter)
+            tokenizer, base, work_dir = map(named.get, ("tokenizer", "base", "work_dir"))
+            if model is None or isinstance(model, str | os.PathLike):
+                if tokenizer is not None:
+                    raise GgufkitError(
+                        "`tokenizer` goes with a model in memory, not with a path.", usage=True
+                    )
+                return function(*positional, **named)
+            model = _unwrapped(model, tokenizer)
+            parent = temporary_folder(work_dir)  # type: ignore[arg-type]
+            with file_errors("save the model in", parent):
+                staging = Staging(parent)
+            with staging:
+                bound.arguments[parameter], base = _save(model, tokenizer, base, staging.path)
+                return function(*bound.args, **bound.kwargs | {"base": base})
+
+        return call
+
+    return decorate
+
+
+def _unwrapped(model: Any, tokenizer: Any) -> Any:
+    """Without the wrappers of torch.compile and DistributedDataParallel."""
+    while inner := [
+        vars(model)["_modules"][name]
+        for name in ("_orig_mod", "module")
+        if name in getattr(model, "_modules", ())
+    ]:
+        model = inner[0]
+    if not hasattr(model, "save_pretrained") or not hasattr(model, "state_dict"):
+        raise GgufkitError(
+            f"A model is a path, a Hub id, or a transformers or PEFT model, not {type(model).__name__}.",
+            usage=True,
+        )
+    if not hasattr(tokenizer, "save_pretrained"):
+        raise GgufkitError("A model in memory needs its tokenizer.", "Pass it as `tokenizer=`.", usage=True)
+    return model
+
+
+def _save(model: Any, tokenizer: Any, base: Any, parent: Path) -> tuple[Path, Any]:
+    """The model's folder, and the base to go with it."""
+    from ggufkit.evaluate.source_model import quiet_transformers
+
+    name = Path(str(model.name_or_path)).name.strip(".") or "model"
+    folder, is_adapter = parent / "model" / name, hasattr(model, "get_base_model")
+    try:
+        with quiet_transformers():
+            tokenizer.save_pretrained(folder)
+            if not is_adapter:
+                model.save_pretrained(folder, max_shard_size=_SHARD_SIZE)
+                return folder, base
+            adapter = _only_adapter(model)
+            model.save_pretrained(
+                folder, selected_adapters=[adapter], save_embedding_layers=bool(base) and "auto"
+            )
+            for path in (folder / adapter).glob("*"):  # where PEFT puts any but the default one
+                path.replace(folder / path.name)
+            if base is None:
+                _save_base(model.get_base_model(), base := parent / "base" / name)
+    except GgufkitError:
+        raise
+    except Exception as error:  # each library has its own for a full disk
+        raise GgufkitError(f"The model could not save itself in {parent.parent}: {error}") from error
+    return folder, base
+
+
+def _only_adapter(model: Any) -> str:
+    status = model.get_model_status()
+    if status.merged_adapters or status.enabled is not True or len(status.active_adapters) != 1:
+        raise GgufkitError(
+            "A PEFT model must have exactly one adapter active, enabled and not merged.",
+            "Or pass what `merge_and_unload()` returns.",
+        )
+    return str(status.active_adapters[0])
+
+
+def _save_base(model: Any, folder: Path) -> None:
+    """As it was before PEFT wrapped its layers."""
+    weights = {
+        _WRAPPED_PARTS.sub("", name): values
+        for name, values in model.state_dict().items()
+        if not _ADAPTER_PARTS.search(name)
+    }
+    model.save_pretrained(folder, state_dict=weights, max_shard_size=_SHARD_SIZE)

@@ -1,0 +1,32 @@
+"""What an input may ask for. Each is far above any real model, and is listed in the manual."""
+
+import re
+
+from ggufkit.runtime.errors import GgufkitError
+
+HEADER_BYTES = 1 << 28
+KEYS = 1 << 16
+TENSORS = 1 << 17
+STRINGS = 1 << 23  # in all of a header's arrays
+INNER_ARRAYS = 1 << 16
+NESTING = 8
+TOKENS = 1 << 22
+
+TEMPLATE_SECONDS = 5
+TEMPLATE_BYTES = 1 << 29
+TEMPLATE_CHARACTERS = 1 << 24  # beyond those that it was given
+
+# By the ends of their names in config.json and in GGUF.
+_COUNTS = {
+    r"layers?|block_count": 1 << 11,
+    r"experts|expert_count|heads?|head_count(_kv)?": 1 << 14,
+    r"(hidden|intermediate)_size|dim|d_model|d_kv|n_embd|(embedding|key|value)_length|dimension_count": 1
+    << 20,
+}
+
+
+def within_limit(number: int, name: str, subject: str) -> int:
+    for ending, limit in _COUNTS.items():
+        if number > limit and re.search(f"({ending})$", name):
+            raise GgufkitError(f"{subject} is {number:,}, which passes the limit of {limit:,}.")
+    return number
