@@ -7,6 +7,8 @@ import pytest
 
 from fixtures.readers import bytes_of, metadata_of, types_of
 from fixtures.tokenizers import KOREAN, read_json
+from ggufkit.runtime.progress import Reporter
+from ggufkit.runtime.text import read_text
 
 # In Shift-JIS, the second byte of 表, ソ and 能 is a backslash.
 JAPANESE = (
@@ -42,6 +44,15 @@ def test_legacy_text_gives_the_matrix_of_utf8(gguf, tiny_gguf, suffix, text, enc
         outcome = gguf("imatrix", tiny_gguf, "-f", name + suffix, "-c", 64, "-o", f"{name}.gguf")
     assert f"was read as {named}" in outcome.err
     assert bytes_of("saved.gguf") == bytes_of("clean.gguf")
+
+
+@pytest.mark.parametrize(
+    "text", ["1+1=2, a+b-c +AGE- ~{x~}", "It costs 5 €.", "Plain. " * 40_000 + "한글"], ids=len
+)
+def test_utf8_is_never_taken_for_another_encoding(tmp_path, text):
+    events = []
+    (path := tmp_path / "text.txt").write_bytes(text.encode())
+    assert (read_text(path, Reporter(events.append)), events) == (text, [])
 
 
 def test_the_encoding_option_settles_what_cannot_be_guessed(gguf, tiny_gguf):

@@ -68,11 +68,19 @@ def test_paths_that_are_links(gguf, tiny_llama, text_file, expected, earlier):
     assert list(Path("work").iterdir()) == []
 
 
+def test_a_name_may_begin_with_a_tilde(gguf, tiny_gguf):
+    shutil.copy(tiny_gguf, "~draft.gguf")
+    assert gguf("quantize", "~draft.gguf", "~copy.gguf", "COPY").status == 0
+    assert bytes_of("~copy.gguf") == bytes_of(tiny_gguf)
+
+
 @pytest.fixture
 def inputs(gguf, tiny_llama, tiny_gguf, text_file):
     shutil.copytree(tiny_llama, "hf")
     shutil.copy(tiny_gguf, "m.gguf")
     shutil.copy(text_file, "text.txt")
+    Path("hf/additional_chat_templates").mkdir()
+    Path("hf/additional_chat_templates/rag.jinja").write_text("{{ messages[0].content }}<|im_end|>")
     Path("plan.txt").write_text("attn_q=q8_0\n")
     Path("chat.jinja").write_text("{{ messages[0].content }}<|im_end|>")
     assert gguf("imatrix", "m.gguf", "-f", "text.txt", *SHORT, "-o", "matrix.gguf").status == 0
@@ -83,6 +91,7 @@ def test_no_input_is_replaced_through_a_link(gguf, inputs):
     for line, victim in [
         ("convert hf -o", "hf/model.safetensors"),
         ("convert hf -o", "hf/tokenizer.json"),
+        ("convert hf -o", "hf/additional_chat_templates/rag.jinja"),
         ("imatrix m.gguf -o", "m.gguf"),
         ("imatrix m.gguf -f text.txt -o", "text.txt"),
         ("imatrix --in-file matrix.gguf -o", "matrix.gguf"),

@@ -1,5 +1,6 @@
 """Interrupted runs go on from their last step, and give the bytes of an uninterrupted one."""
 
+import errno
 import json
 import signal
 import subprocess
@@ -143,6 +144,19 @@ def test_other_or_damaged_state_is_not_used(own_llama, change):
     quantize(own_llama, "whole.gguf", **options)
     assert Path("out.gguf").read_bytes() == Path("whole.gguf").read_bytes()
     assert not list(Path().glob(".ggufkit-*"))
+
+
+def test_state_outlives_a_full_disk_and_a_dry_run(tiny_gguf, monkeypatch):
+    def no_room(path, data):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    interrupt(tiny_gguf, "Compensating", 0.6, **BEST)
+    with monkeypatch.context() as full, pytest.raises(ggufkit.GgufkitError, match="No space"):
+        full.setattr(Path, "write_bytes", no_room)
+        quantize(tiny_gguf, **BEST)
+    quantize(tiny_gguf, dry_run=True, **BEST)
+    events = quantize(tiny_gguf, **BEST)
+    assert "Resuming" in notes(events) and share_skipped(events, "Compensating") > 0.4
 
 
 def test_two_runs_do_not_share_a_folder():

@@ -15,6 +15,7 @@ from fixtures.tokenizers import write_json
 from ggufkit.format.reader import read_model
 from ggufkit.runtime.progress import Progress, Reporter
 from ggufkit.sources.checkpoint import read_checkpoint
+from ggufkit.sources.hub import download
 from ggufkit.sources.location import locate
 
 ID = "someone/Tiny-1M"
@@ -129,6 +130,14 @@ def test_a_file_that_the_cache_lacks_is_not_passed_over_in_silence(gguf, hub, ti
     (locate(ID, Reporter()).folder / "chat_template.jinja").unlink()
     hub.outage = 503
     assert "not cached: chat_template.jinja" in gguf("convert", ID, "--force").err
+
+
+def test_a_hub_that_fails_after_the_listing_leaves_no_file_out(hub, tiny_llama):
+    hub.publish(ID, tiny_llama)
+    download(ID, ["config.json"], None, Reporter())
+    hub.outage = 503
+    with pytest.raises(ggufkit.GgufkitError, match=r"tokenizer\.json|503"):
+        download(ID, ["config.json", "tokenizer.json"], None, Reporter())
 
 
 def test_a_gguf_file_by_its_type(gguf, hub, tiny_gguf):
