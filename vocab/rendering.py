@@ -19,6 +19,10 @@ _PROGRAM = Path(__file__).with_name("template_process.py")
 _ENDLESS = {"error": "it does not finish in the time that a template may have"}
 
 
+class InvalidTemplateError(GgufkitError):
+    """It does not parse, so no conversation could be rendered."""
+
+
 class _Renderer:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
@@ -71,6 +75,8 @@ def _renderer(process_id: int) -> _Renderer:
 
 def render_template(template: str, variables: Mapping[str, Any]) -> str:
     answer = _renderer(os.getpid()).answer(template, variables)
+    if "syntax" in answer:
+        raise InvalidTemplateError(f"The chat template is not valid Jinja {answer['syntax'].rstrip('.')}.")
     if "error" in answer:
         raise GgufkitError(f"The chat template cannot be rendered: {answer['error']}")
     return answer["text"]

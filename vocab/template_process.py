@@ -12,7 +12,7 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
 
-from jinja2 import Template
+from jinja2 import Template, TemplateSyntaxError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -49,6 +49,8 @@ def _compiled(template: str) -> Template:
 def _answer(template: str, variables: dict[str, Any], most_characters: int) -> dict[str, str]:
     try:
         text = _compiled(template).render(variables)
+    except TemplateSyntaxError as error:
+        return {"syntax": f"at line {error.lineno}: {error.message}"[:1000]}
     except MemoryError:
         return {"error": "it needs more memory than a template may have"}
     except Exception as error:  # it can fail in any way

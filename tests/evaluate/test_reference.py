@@ -2,8 +2,10 @@
 
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import peft
+import psutil
 import pytest
 import torch
 import transformers
@@ -163,7 +165,7 @@ def test_reasons_for_not_running(tiny_gguf, own_llama, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(reference, "find_spec", lambda package: package != "peft")
         assert "peft is not installed" in reason(model, own_llama)
-        patch.setattr(source_model, "_memory", lambda: 1 << 20)
+        patch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=1 << 20))
         assert "this machine has 1.0 MiB" in reason(model)
     (own_llama / "own.py").write_text("raise SystemExit('the code of a checkpoint ran')")
     edit_config(own_llama, model_type="own", auto_map={"AutoConfig": "own.Config"})

@@ -63,7 +63,7 @@ def test_rendering_is_that_of_transformers(template, prompt, tmp_path, convert):
     [
         (None, "no chat template"),
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
-        ("{% for %}", "cannot be rendered"),
+        ("{% for %}", "not valid Jinja at line 1"),
         ("{{ messages.append(1) }}", "unsafe"),
     ],
 )

@@ -100,5 +100,5 @@ def test_a_size_that_disagrees_with_the_embedding(changed):
 def test_checks_that_cannot_run_do_not_pass(changed):
     assert {check.status for check in vocabulary_checks(Metadata(), 512)} == {"not run"}
     skipped = results(changed(SPM, {TEMPLATE: string("{% if %}")}), "not run")
-    assert "cannot be rendered" in skipped["single BOS"]
-    assert "cannot be rendered" in skipped["end of turn stops"]
+    assert "not valid Jinja" in skipped["single BOS"]
+    assert "not valid Jinja" in skipped["end of turn stops"]

@@ -1,13 +1,12 @@
 """What an edit does to chatting, in a file that still loads."""
 
-from jinja2 import TemplateSyntaxError
-
 from ggufkit.format.metadata import Metadata, string
 from ggufkit.format.model import Model
 from ggufkit.runtime.errors import GgufkitError, listing
 from ggufkit.runtime.progress import Reporter
 from ggufkit.vocab.chat import TEMPLATE_KEY, render_chat
 from ggufkit.vocab.faults import vocabulary_checks
+from ggufkit.vocab.rendering import InvalidTemplateError
 
 _PROBE = "Words4Probe"
 
@@ -26,10 +25,9 @@ def _check_template(metadata: Metadata, key: str, reporter: Reporter) -> None:
     alone = Metadata(metadata | {TEMPLATE_KEY: string(metadata.scalar(key, str))})
     try:
         text = render_chat(alone, [{"role": "user", "content": _PROBE}], add_generation_prompt=True)
+    except InvalidTemplateError:
+        raise
     except GgufkitError as error:
-        if isinstance(cause := error.__cause__, TemplateSyntaxError):
-            message = f"The new chat template is not valid Jinja at line {cause.lineno}: {cause.message}"
-            raise GgufkitError(f"{message.rstrip('.')}.") from error
         reporter.warn(f"{error.message.rstrip('.')}. It is stored as it is.")
     else:
         if _PROBE not in text:
