@@ -23,7 +23,7 @@ class WordFields:
 
 def _joined(values: np.ndarray, bits: int, count: int, dtype: type) -> np.ndarray:
     """Each `count` neighbours in one number, the first lowest."""
-    joined = values[:, ::count].astype(dtype)
+    joined: np.ndarray = values[:, ::count].astype(dtype)
     for place in range(1, count):
         joined |= values[:, place::count].astype(dtype) << (place * bits)
     return joined

@@ -17,7 +17,7 @@ _LANGUAGE_MODELS = set(MODEL_ARCH_NAMES.values()) - {"clip"}
 
 _COUNT, _REAL, _TEXT, _FLAG = ("UINT32",), ("FLOAT32",), ("STRING",), ("BOOL",)
 _COUNT_PER_LAYER = ("UINT32", "UINT32[]", "INT32[]")
-_SETTING_TYPES = {
+_SETTING_TYPES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys((*_REQUIRED_SETTINGS, "vocab_size", "expert_count", "expert_used_count"), _COUNT),
     **dict.fromkeys(("attention.key_length", "attention.value_length", "rope.dimension_count"), _COUNT),
     **dict.fromkeys(

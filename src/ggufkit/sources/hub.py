@@ -82,7 +82,7 @@ def download(repository: str, names: Sequence[str], revision: str | None, report
                 "tqdm_class": ReportingBar,
             }
             pool = ThreadPoolExecutor(1)
-            pending = pool.submit(snapshot_download, repository, **options)
+            pending = pool.submit(lambda: snapshot_download(repository, **options))
             pool.shutdown(wait=False)
             folder = Path(pending.result())
     except Exception as error:
