@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufkit.format.model import Floats
-from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.errors import BrokenModelError, GgufkitError
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Imatrix:
 def require_storable(name: str, sums: NDArray[np.float64]) -> None:
     """Sums are kept in float64, but both file formats and the encoders take them as float32."""
     if sums.max() > np.finfo(np.float32).max:
-        raise GgufkitError(
+        raise BrokenModelError(
             f"The inputs of {name} are too large for an importance matrix: their squares sum past float32.",
             "A weight before it is probably broken.",
         )

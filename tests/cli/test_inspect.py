@@ -22,7 +22,9 @@ def test_json_is_gguf_dumps_with_a_summary(gguf, tiny_gguf, options):
 def test_the_summary_comes_first_and_agrees_with_llama_cpp(gguf, llama, tiny_llama):
     gguf("quantize", tiny_llama, "Q4_K_M", "--calibrate", "--chunks", 2, "-o", "q.gguf")
     summary = gguf("inspect", "q.gguf", "--json").json["summary"]
-    log = llama.run("llama-completion", "-m", "q.gguf", "-p", "a", "-n", 1, "-no-cnv", "-v").stderr
+    log = llama.log(
+        "llama-completion", "-m", "q.gguf", "-p", "a", "-n", 1, "-no-cnv", "-v", until="generate:"
+    )
     assert f"({summary['bits_per_weight']:.2f} BPW)" in log
     assert f"{summary['parameters'] / 1e6:.2f} M" in log
     assert f"q6_K: {summary['tensor_types']['Q6_K']['tensors']:4} tensors" in log

@@ -52,7 +52,7 @@ def test_keys_get_the_loaders_types_and_tensors_stay(gguf, llama, tiny_gguf):
     assert after == {key: before[key] for key in after} | {"GGUF.kv_count": len(fields) - 3}
     assert {key for key in before if key not in fields} == {"general.file_type"}
     assert bytes_of("e.gguf") == bytes_of(tiny_gguf)
-    log = llama.run("llama-fit-params", "-m", "e.gguf", "-fitp", "on", "-v").stderr
+    log = llama.log("llama-fit-params", "-m", "e.gguf", "-fitp", "on", "-v", until="graph splits")
     assert re.search(r"n_ctx_train += 4096\n", log) and re.search(r"freq_scale_train += 0.25\n", log)
 
 

@@ -18,7 +18,7 @@ def edit_template(gguf, file, data, *options, name="t.jinja"):
 def test_llama_cpp_chats_with_the_new_template(gguf, llama, tiny_gguf):
     assert edit_template(gguf, tiny_gguf, TEMPLATE.encode()).status == 0
     options = ["--jinja", "-cnv", "-st", "-p", "hi", "-n", 1, "-c", 256, "-t", 1]
-    assert "질문 «Hello»" in llama.run("llama-completion", "-m", "e.gguf", *options).stderr
+    assert "질문 «Hello»" in llama.log("llama-completion", "-m", "e.gguf", *options, until="generate:")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])

@@ -27,7 +27,8 @@ def assert_caches_match(fit, log):
 def compared(llama, file, context, cache_type="f16", flash_attention=True):
     """Our estimate, once its caches are found equal to llama.cpp's, and llama.cpp's log."""
     options = ["-ctk", cache_type, "-ctv", cache_type, "-fa", "on" if flash_attention else "off"]
-    log = llama.run("llama-fit-params", "-m", file, "-c", context, *options, "-fitp", "on", "-v").stderr
+    options += ["-c", context, "-fitp", "on", "-v"]
+    log = llama.log("llama-fit-params", "-m", file, *options, until="graph splits")
     info = ggufkit.inspect_file(file, context=context, cache_type=cache_type, flash_attention=flash_attention)
     assert_caches_match(info.summary["fit"], log)
     return info.summary["fit"], log
@@ -79,7 +80,7 @@ def test_slots_that_share_the_context(gguf, llama, shape):
     small = {"num_hidden_layers": 6, "hidden_size": 256, "intermediate_size": 256, "vocab_size": 256}
     file = save_sparse("m.gguf", shaped_model(CONFIGS[shape] | small))
     options = ["-c", 8192, "-kvu", "-npl", 4, "-npp", 1, "-ntg", 1, "-fa", "on", "-t", 1, "-fit", "off", "-v"]
-    log = llama.run("llama-batched-bench", "-m", file, *options).stderr
+    log = llama.log("llama-batched-bench", "-m", file, *options, until="graph splits")
     assert_caches_match(
         gguf("inspect", file, "--ctx", 8192, "--slots", 4, "--json").json["summary"]["fit"], log
     )

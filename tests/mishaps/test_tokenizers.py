@@ -1,9 +1,9 @@
 """Tokenizers that were changed after training, and a checkpoint read under another locale."""
 
+import filecmp
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from tokenizers import Tokenizer
@@ -58,4 +58,4 @@ def test_the_whole_file_is_the_same_in_a_locale_that_is_not_utf8(gguf):
     )
     assert done.returncode == 0, done.stderr
     assert metadata_of("저기.gguf")["general.tags"] == ["한국어"]
-    assert Path("저기.gguf").read_bytes() == Path("here.gguf").read_bytes()
+    assert filecmp.cmp("저기.gguf", "here.gguf", shallow=False)

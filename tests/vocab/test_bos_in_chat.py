@@ -22,7 +22,7 @@ def test_bos_is_counted_as_llama_cpp_counts_it(start, count, tmp_path, llama):
     make.update_json(folder / "tokenizer_config.json", chat_template=start + TURNS)
     convert_model(folder, path := tmp_path / "model.gguf")
     options = ["--jinja", "-cnv", "-st", "-p", "Hello", "-n", 1, "--verbose-prompt", "--no-warmup"]
-    shown = llama.run("llama-completion", "-m", path, *options).stderr
+    shown = llama.log("llama-completion", "-m", path, *options, until="generate:")
     assert len(re.findall(r"\b1 -> '<s>'", shown)) == count
     [check] = [c for c in vocabulary_checks(read_model(path).metadata, None) if c.name == "single BOS"]
     assert check.status == ("passed" if count == 1 else "failed")

@@ -20,6 +20,7 @@ _TOKENIZE, _COMPLETE, _EMBED = "llama-tokenize", "llama-completion", "llama-embe
 _PROMPT = "The capital of France is"
 _GENERATED_TOKENS = 8
 _PATIENCE_SECONDS = 1800
+_ATTEMPTS = 5  # on a busy machine, llama.cpp can exit before its log thread has printed everything
 _COMPLAINT = re.compile(r"error|failed|abort|assert|terminate|what\(\)", re.I)
 
 
@@ -93,7 +94,10 @@ class LlamaPrograms:
                 program, path, [*options, "-n", str(_GENERATED_TOKENS), "--temp", "0", "-no-cnv"]
             )
             return Check(RUNS, "passed", f"{program} wrote {text.strip()!r}")
-        printed = self._run(program, path, [*options, "--embd-output-format", "array"])
+        for _ in range(_ATTEMPTS):
+            printed = self._run(program, path, [*options, "--embd-output-format", "array"])
+            if "]]" in printed:
+                break
         try:
             return Check(RUNS, "passed", f"{program} gave {len(json.loads(printed)[0]):,} finite values")
         except (ValueError, LookupError):

@@ -11,4 +11,4 @@ def user_path(given: str | os.PathLike[str]) -> Path:
 
 def base_name(path: str) -> str:
     """Without folders, by either kind of slash, and as valid UTF-8 whatever bytes the name has."""
-    return PureWindowsPath(path).name.encode("utf-8", "replace").decode()
+    return PureWindowsPath(path).name.encode("utf-8", "surrogateescape").decode(errors="replace")
