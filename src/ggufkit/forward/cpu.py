@@ -35,7 +35,8 @@ def multiply(x: Tensor, weight: Tensor) -> Tensor:
         return torch.nn.functional.linear(x.bfloat16(), weight).float()
     if _processor_has("AuthenticAMD"):  # torch's MKL holds back there, and numpy's OpenBLAS does not
         return torch.from_numpy(x.numpy() @ weight.numpy().T)
-    return torch.nn.functional.linear(x, weight)
+    # numpy asks for huge pages, and torch's small ones would cost a twentieth of the product's time.
+    return torch.matmul(x, weight.T, out=torch.from_numpy(np.empty((*x.shape[:-1], len(weight)), np.float32)))
 
 
 def halved(x: Tensor) -> np.ndarray:
