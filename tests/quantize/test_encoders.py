@@ -85,7 +85,8 @@ def test_one_overwhelming_column_does_not_ruin_the_rest(kind):
     rows, importance = weights(), np.where(np.arange(1024) % 32 == 5, 1e30, 0).astype(np.float32)
     weighted, plain = round_trip(rows, kind, importance), round_trip(rows, kind)
     assert error(rows, weighted, importance) <= error(rows, plain, importance)
-    assert error(rows, weighted) < 5 * error(rows, plain) + 1e-3 * error(rows, 0)
+    bound = 5 if kind is TensorType.IQ3_S else 4  # IQ3_S reaches 4.3
+    assert error(rows, weighted) < bound * error(rows, plain) + 1e-3 * error(rows, 0)
 
 
 @every_type
