@@ -15,7 +15,15 @@ from ggufkit.quantize.kernels.lanes import (
     store,
     where,
 )
-from ggufkit.quantize.kernels.tiles import change_unit, clamp, load_tile, reciprocal, to_half, to_unit
+from ggufkit.quantize.kernels.tiles import (
+    change_unit,
+    clamp,
+    load_tile,
+    reciprocal,
+    storable,
+    to_half,
+    to_unit,
+)
 
 
 @helper
@@ -59,13 +67,6 @@ def _error(step: Lanes, reach: Lanes, mean_code: Lanes, variance: Lanes, covaria
 
 
 @helper
-def _storable(value: Lanes, unit: Lanes, per_unit: Lanes, scale_limit: int) -> Lanes:
-    if scale_limit == 0:
-        return to_half(value)
-    return unit * clamp(rint(value * per_unit), 0.0, scale_limit)
-
-
-@helper
 def _search_group(
     tile: Floats,
     importance: Floats,
@@ -85,14 +86,14 @@ def _search_group(
     least_error = splat(np.inf)
     for index in range(len(insets)):
         below, above = insets[index, 0], insets[index, 1]
-        step = _storable(plain * (1 - (below + above) / top), unit, per_unit, scale_limit)
-        offset = _storable(plain * -below - low, offset_unit, per_offset_unit, scale_limit)
+        step = storable(plain * (1 - (below + above) / top), unit, per_unit, 0, scale_limit)
+        offset = storable(plain * -below - low, offset_unit, per_offset_unit, 0, scale_limit)
         code, variance, covariance = _moments(tile, importance, start, stop, step, mean + offset, top)
         fitted = where(variance > 1e-12, covariance / variance, step)
         # Of the two storable steps around the least-squares one, either may suit the offsets better.
         for side in (-0.5, 0.5):
-            step = _storable(fitted + unit * side, unit, per_unit, scale_limit)
-            offset = _storable(step * code - mean, offset_unit, per_offset_unit, scale_limit)
+            step = storable(fitted + unit * side, unit, per_unit, 0, scale_limit)
+            offset = storable(step * code - mean, offset_unit, per_offset_unit, 0, scale_limit)
             error = _error(step, mean + offset, code, variance, covariance)
             better, least_error = error < least_error, minimum(error, least_error)
             best_step, best_offset = where(better, step, best_step), where(better, offset, best_offset)

@@ -60,9 +60,7 @@ def compute_imatrix(
     destination = Destination(
         output, [*([model] if model else []), *options.files, *in_files], force, dry_run
     )
-    earlier = [
-        (path, read_imatrix(path, options.chunk_size)) for path in (user_path(file) for file in in_files)
-    ]
+    earlier = [(path, read_imatrix(path, options.chunk_size)) for path in map(user_path, in_files)]
     run = CalibrationRun(options, reporter) if calibrates else None
     source = (
         None

@@ -67,9 +67,8 @@ def run(arguments: list[str]) -> int:
         show_error(f"{error.filename}: {error.strerror}." if error.filename else f"{error}.")
         return 1
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and "DefaultCPUAllocator" not in str(
-            error
-        ):  # torch has no class for it
+        # torch has no class of its own for running out of memory.
+        if isinstance(error, RuntimeError) and "DefaultCPUAllocator" not in str(error):
             raise
         show_error("The machine ran out of memory.\nGive a lower --max-memory, or fewer --threads.")
         return 1

@@ -123,10 +123,8 @@ def _ways_to_run(result: ModelFile) -> list[str]:
     source = str(result.path) if result.path.is_absolute() else f"./{result.path}"
     line = f'FROM "{source}"' if " " in source else f"FROM {source}"
     if result.purpose == "embedding":
-        command, prompt = (
-            f"llama-embedding -m {file} -p {_shell_word('Hello world')}",
-            f" {_shell_word('Hello world')}",
-        )
+        prompt = f" {_shell_word('Hello world')}"
+        command = f"llama-embedding -m {file} -p{prompt}"
     elif result.has_chat_template:
         command, prompt = f"llama-cli -m {file}", ""
     else:

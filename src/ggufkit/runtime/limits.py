@@ -20,8 +20,8 @@ TEMPLATE_CHARACTERS = 1 << 24  # beyond those that it was given
 _COUNTS = {
     r"layers?|block_count": 1 << 11,
     r"experts|expert_count|heads?|head_count(_kv)?": 1 << 14,
-    r"(hidden|intermediate)_size|dim|d_model|d_kv|n_embd|(embedding|key|value)_length|dimension_count": 1
-    << 20,
+    r"(hidden|intermediate)_size|dim|d_model|d_kv|n_embd": 1 << 20,
+    r"(embedding|key|value)_length|dimension_count": 1 << 20,
 }
 
 

@@ -73,16 +73,17 @@ def download(repository: str, names: Sequence[str], revision: str | None, report
                 # The total grows as further files start, so only the end of the call ends the task.
                 reporter.progress(task, min(done, total - 1), total)
 
+    def fetch() -> str:
+        patterns = [*map(escape, names)]
+        return snapshot_download(
+            repository, revision=revision, allow_patterns=patterns, tqdm_class=ReportingBar
+        )
+
     try:
         # The library waits for its running downloads when it is interrupted, so it gets a thread of its own.
         with _quiet():
-            options: dict[str, Any] = {
-                "revision": revision,
-                "allow_patterns": [*map(escape, names)],
-                "tqdm_class": ReportingBar,
-            }
             pool = ThreadPoolExecutor(1)
-            pending = pool.submit(lambda: snapshot_download(repository, **options))
+            pending = pool.submit(fetch)
             pool.shutdown(wait=False)
             folder = Path(pending.result())
     except Exception as error:
