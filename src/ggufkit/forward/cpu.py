@@ -39,6 +39,15 @@ def multiply(x: Tensor, weight: Tensor) -> Tensor:
     return torch.matmul(x, weight.T, out=torch.from_numpy(np.empty((*x.shape[:-1], len(weight)), np.float32)))
 
 
+def settle_vector_math() -> None:
+    """MKL picks these kernels at their first call, and a thread that races another there can get a rough one.
+
+    That is a known fault of the MKL 2024 in torch's wheels, and would give other bytes in rare runs.
+    """
+    for function in (torch.sqrt, torch.exp, torch.log, torch.tanh):
+        function(torch.ones(1))
+
+
 def halved(x: Tensor) -> np.ndarray:
     """The bits of x as bfloat16, to put aside."""
     return x.bfloat16().view(torch.int16).numpy()

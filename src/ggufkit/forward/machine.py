@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from threadpoolctl import threadpool_limits
 
+from ggufkit.forward.cpu import settle_vector_math
 from ggufkit.forward.device import CPU, Device
 
 
@@ -32,6 +33,7 @@ class Machine:
         That keeps every core busy in the small operations between products too, and keeps the two
         libraries' thread pools from spinning against each other.
         """
+        settle_vector_math()
         count = max(1, min(self.threads, chunks))
         each, before = self.threads // count, torch.get_num_threads()
         try:
