@@ -3,6 +3,8 @@
 import os
 import random
 import signal
+from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import peft
@@ -98,6 +100,47 @@ def test_the_callers_state_stays_and_nothing_is_printed(tiny_llama, tmp_path, wo
     assert len(ggufkit.quantize_many(model, ["Q4_0", "Q8_0"], tmp_path / "set", **live).files) == 2
     assert state_of(model) == before
     assert capfd.readouterr() == ("", "")
+
+
+@contextmanager
+def default_type(kind):
+    torch.set_default_dtype(kind)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [
+        torch.no_grad,
+        torch.inference_mode,
+        partial(torch.autocast, "cpu"),
+        partial(torch.device, "meta"),  # as a card would be
+        partial(default_type, torch.bfloat16),
+    ],
+    ids=["no_grad", "inference_mode", "autocast", "default device", "default type"],
+)
+def test_the_callers_torch_mode_changes_no_result(tiny_llama, tmp_path, mode):
+    text = ggufkit.Calibration(strings=PASSAGES, chunks=2, chunk_size=64)
+
+    def results(name):
+        made = ggufkit.quantize_model(
+            tiny_llama, output=tmp_path / name, effort="best", target_bpw=5, calibrate=text
+        )
+        score = ggufkit.evaluate_files([made.path], tiny_llama, strings=PASSAGES, chunks=1).files[0]
+        return bytes_of(made.path), score.divergence, ggufkit.verify_file(made.path, source=tiny_llama).passed
+
+    def modes():
+        made = torch.ones(2, 2, requires_grad=True) @ torch.ones(2, 2)
+        return made.dtype, made.device, made.requires_grad, made.is_inference()
+
+    expected = results("plain.gguf")
+    with mode():
+        before = modes()
+        assert results("in-mode.gguf") == expected
+        assert modes() == before
 
 
 def test_wrong_arguments_are_named(tiny_llama, tmp_path):

@@ -15,6 +15,7 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar
 from ggufkit.api.resources import temporary_folder
 from ggufkit.runtime.errors import GgufkitError, file_errors
 from ggufkit.runtime.staging import Staging
+from ggufkit.runtime.torch_modes import default_torch_modes
 
 ModelSource: TypeAlias = str | Path | Any  # transformers is optional, so its types cannot be named
 Arguments = ParamSpec("Arguments")
@@ -30,6 +31,7 @@ def takes_live_model(parameter: str) -> Callable[[Callable[Arguments, Result]], 
 
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         @wraps(function)
+        @default_torch_modes()
         def call(*positional: Arguments.args, **named: Arguments.kwargs) -> Result:
             model = (bound := inspect.signature(function).bind(*positional, **named)).arguments.get(parameter)
             tokenizer, base, work_dir = map(named.get, ("tokenizer", "base", "work_dir"))
