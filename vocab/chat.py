@@ -35,6 +35,8 @@ def template_metadata(settings: Settings, reporter: Reporter) -> Metadata:
         files["default"] = main
     configured = _named_templates(settings.tokenizer.get("chat_template"))
     templates = _named_templates({name: unicode_text(path, reporter) for name, path in files.items()})
+    for name in sorted(files.keys() - templates.keys()):
+        reporter.warn(f"{files[name]} is empty, so it is not used.")
     if templates and configured and templates != configured:
         reporter.note(
             "Using the chat template files, as transformers does, not tokenizer_config.json's template."

@@ -103,3 +103,18 @@ def test_a_plan_keeps_its_first_and_last_rule(gguf, tiny_gguf, encoding):
     assert outcome.status == 0 and "warning" not in outcome.err
     chosen = {name: kind for name, kind in types_of("q.gguf").items() if kind in ("Q8_0", "F16")}
     assert chosen == {"blk.0.attn_q.weight": "Q8_0", "blk.1.ffn_up.weight": "F16"}
+
+
+def test_an_empty_plan_or_template_is_named(gguf, own_llama):
+    (own_llama / "chat_template.jinja").touch()
+    Path("plan.txt").write_text("\n")
+    outcome = gguf("quantize", own_llama, "q.gguf", "Q4_0", "--tensor-type-file", "plan.txt", "-q")
+    assert outcome.status == 0
+    assert "plan.txt is empty" in outcome.err and "chat_template.jinja is empty" in outcome.err
+
+
+def test_blank_lines_after_a_text_change_nothing(gguf, tiny_gguf):
+    for name, end in (("clean", ""), ("blank", "\r\n" * 3)):
+        Path(f"{name}.txt").write_bytes(f"Less than a chunk of text is used whole.{end}".encode())
+        assert gguf("imatrix", tiny_gguf, "-f", f"{name}.txt", "-o", f"{name}.gguf").status == 0
+    assert bytes_of("blank.gguf") == bytes_of("clean.gguf")

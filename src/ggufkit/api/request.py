@@ -89,11 +89,15 @@ class Request:
 
     def overrides(self, reporter: Reporter) -> Overrides:
         """Without the keys, whose types depend on the model."""
-        files = [read_text(user_path(file), reporter) for file in self.tensor_type_files]
+        rules = list(self.tensor_types)
+        for path in map(user_path, self.tensor_type_files):
+            rules += (listed := read_text(path, reporter).split())
+            if not listed:
+                reporter.warn(f"{path} is empty, so it sets no tensor's type.")
         output, embedding = self.output_tensor_type, self.token_embedding_type
         return Overrides(
             pure=self.pure,
-            rules=[parse_type_rule(rule) for rule in (*self.tensor_types, *" ".join(files).split())],
+            rules=[parse_type_rule(rule) for rule in rules],
             output_type=find_tensor_type(output) if output else None,
             embedding_type=find_tensor_type(embedding) if embedding else None,
             leave_output=self.leave_output_tensor,

@@ -57,4 +57,4 @@ def _passages(path: Path, content: str, reporter: Reporter) -> list[Passage]:
         return read_records(content, str(path))
     if conversations:
         reporter.note(f"{path} is read as plain text. To use its conversations as such, name it .jsonl.")
-    return [content.removesuffix("\n")] if content.strip() else []
+    return [content.rstrip("\n")] if content.strip() else []
