@@ -1,6 +1,7 @@
 """Where matrix products and attention run. All else stays on the CPU, so one forward pass serves all."""
 
 import math
+import re
 import threading
 import weakref
 from collections.abc import Callable
@@ -11,6 +12,8 @@ from torch import Tensor
 from ggufkit.forward import cpu
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import Reporter
+
+_OUT_OF_MEMORY = re.compile("out of memory|_ALLOC_FAILED")  # MPS and cuBLAS have no class of their own for it
 
 
 class Device:
@@ -102,7 +105,7 @@ class Accelerator(Device):
                 try:
                     return work()
                 except RuntimeError as error:
-                    if "out of memory" not in str(error):  # MPS has no class of its own for it
+                    if not _OUT_OF_MEMORY.search(str(error)):
                         raise _failure(self.name, error) from error
                     if not used:
                         raise GgufkitError(

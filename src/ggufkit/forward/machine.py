@@ -48,7 +48,7 @@ class Machine:
 
     def product_rate(self, compact: bool = False) -> float:
         """Operations a second, from a product that takes some tens of milliseconds."""
-        side = 2 * self.device.tile
+        side = max(1024, self.device.tile)
         x = torch.ones(512, side)
         weight = torch.ones(side, side, dtype=self.device.compact_type if compact else torch.float32)
 
