@@ -19,8 +19,12 @@ def _processor_has(word: str) -> bool:
 
 
 def compact_type() -> torch.dtype:
-    """The type for products that only guide quantization. Native bfloat16 doubles their speed."""
-    return torch.bfloat16 if _processor_has("avx512_bf16") else torch.float32
+    """The type for products that only guide quantization.
+
+    Intel's vector instructions for bfloat16 have half the speed of float32's, so it needs the matrix ones.
+    """
+    is_faster = _processor_has("avx512_bf16" if _processor_has("AuthenticAMD") else "amx_bf16")
+    return torch.bfloat16 if is_faster else torch.float32
 
 
 def multiplies_bytes() -> bool:
