@@ -13,7 +13,7 @@ from ggufkit.runtime.output import Output
 
 PEER = "llama-quantize with an imatrix"
 MODES = {
-    "fast": ["--calibrate"],
+    "fast": ["--imatrix"],
     "fast-target": ["--target-size"],
     "best": ["--effort", "best"],
     "best-target": ["--effort", "best", "--target-size"],
@@ -24,9 +24,12 @@ def our_file(space, mode, preset, size):
     options, path = space.options, space.folder / f"{mode}-{preset}.gguf"
     if options.reuse and path.exists():
         return path, None
-    command = [*GGUF, "quantize", space.f16, *MODES[mode], size if mode.endswith("target") else preset]
-    command += ["-f", space.text, "--chunks", options.chunks, "-t", space.threads, "-o", path]
-    command += ["--cache-dir", space.folder / "cache"] if options.share_sensitivities else []
+    command = [*GGUF, "quantize", space.f16, "-t", space.threads, "-o", path, *MODES[mode]]
+    if mode == "fast":
+        command += [space.imatrix(), preset]
+    else:
+        command += [size if mode.endswith("target") else preset, "-f", space.text, "--chunks", options.chunks]
+        command += ["--cache-dir", space.folder / "cache"] if options.share_sensitivities else []
     return path, measure(command, [space.f16], path)
 
 
