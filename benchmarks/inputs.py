@@ -102,6 +102,14 @@ def small_checkpoint(folder, layers):
     save_checkpoint(Path(folder), dtype="bfloat16", **sizes)
 
 
+def wide_checkpoint(folder, layers):
+    from fixtures.checkpoints import save_checkpoint
+
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": int(layers)}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 32}
+    save_checkpoint(Path(folder), dtype="bfloat16", **sizes, **heads)
+
+
 def product_rate(threads):
     """Prints the better of numpy's and torch's float32 rates, each the median of 15 products of 4096³."""
     import torch

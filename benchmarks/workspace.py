@@ -83,10 +83,13 @@ class Workspace:
     def __init__(self, options):
         self.options = options
         self.threads = options.threads
-        self.llama = LlamaCpp.find()
         self.folder = options.work_dir / Path(options.model).name
         self.folder.mkdir(parents=True, exist_ok=True)
         self.text = options.text or self.shipped_text
+
+    @cached_property
+    def llama(self):
+        return LlamaCpp.find()
 
     @cached_property
     def shipped_text(self):

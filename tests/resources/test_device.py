@@ -1,11 +1,10 @@
-"""`--device`, on a simulated card and on a real one if there is one."""
+"""`--device`, on a simulated card."""
 
 import math
 import threading
 from pathlib import Path
 
 import pytest
-import torch
 
 import ggufkit
 from fixtures.accelerator import SimulatedCard
@@ -14,7 +13,6 @@ from fixtures.readers import imatrix_difference
 from ggufkit.forward import device, weights
 
 SHORT = ("-c", 64, "--chunks", 4, "-t", 2)
-HAS_CARD = torch.cuda.is_available() or torch.backends.mps.is_available()
 
 
 @pytest.fixture
@@ -99,10 +97,3 @@ def test_unknown_and_missing_devices_are_refused(gguf, tiny_gguf):
     assert gguf("imatrix", tiny_gguf, "--device", "tpu").failed_with("Unknown device 'tpu'", status=2)
     assert gguf("imatrix", tiny_gguf, "--device", "CUDA99").failed_with("no device cuda:99", "--device cpu")
     assert gguf("imatrix", "-m", tiny_gguf, "-dev", "none", *SHORT).status == 0
-
-
-@pytest.mark.skipif(not HAS_CARD, reason="torch finds no graphics card")
-def test_a_real_card_gives_the_matrix_of_the_cpu(gguf, tiny_gguf):
-    for name in ("auto", "cpu"):
-        assert gguf("imatrix", tiny_gguf, "-o", f"{name}.gguf", "--device", name, *SHORT).status == 0
-    assert imatrix_difference("auto.gguf", "cpu.gguf") < 1e-3

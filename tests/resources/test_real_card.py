@@ -1,0 +1,141 @@
+"""A real graphics card, against the CPU and transformers. Without one, all of these skip."""
+
+from pathlib import Path
+
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+
+import ggufkit
+from fixtures.checkpoints import cosines, load_reference, run_reference, save_checkpoint
+from fixtures.families import all_cases
+from fixtures.readers import bytes_of, imatrix_difference
+from ggufkit.families import family_of_model
+from ggufkit.format.reader import read_model
+from ggufkit.forward.device import open_device
+from ggufkit.forward.machine import Machine
+from ggufkit.forward.runner import Runner
+from ggufkit.runtime.progress import Reporter
+
+HAS_CUDA = torch.cuda.is_available()
+pytestmark = pytest.mark.skipif(
+    not HAS_CUDA and not torch.backends.mps.is_available(), reason="torch finds no graphics card"
+)
+needs_cuda = pytest.mark.skipif(not HAS_CUDA, reason="torch finds no CUDA card")
+
+CASES = all_cases()
+TEXT = ggufkit.Calibration(chunk_size=128, chunks=8)
+IDS = np.random.default_rng(0).integers(4, 250, 128).tolist()
+BEST = {"effort": "best", "target_bpw": 5, "calibrate": TEXT, "threads": 2}
+
+
+@pytest.fixture(scope="module", params=CASES)
+def converted(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    checkpoint = CASES[request.param](folder / "checkpoint")
+    return checkpoint, ggufkit.convert_model(checkpoint, folder / "f32.gguf", outtype="f32")
+
+
+def outputs(path, device):
+    model = read_model(path)
+    family, machine = family_of_model(model), Machine(1, open_device(device, Reporter()))
+    return Runner(family.settings(model), family.graph, machine).outputs([IDS])[0]
+
+
+def test_the_forward_pass_matches_transformers(converted):
+    checkpoint, file = converted
+    if file.purpose == "embedding":  # pooled, which the test of every family holds the CPU to
+        assert cosines(outputs(file.path, "cpu"), outputs(file.path, "auto")) > 0.99999
+    else:
+        expected = run_reference(load_reference(checkpoint, file.purpose), IDS)
+        np.testing.assert_allclose(outputs(file.path, "auto"), expected, atol=1e-3 * expected.std())
+
+
+def test_the_matrix_is_the_cpus(converted, tmp_path):
+    on_card, on_cpu = (
+        ggufkit.compute_imatrix(converted[1].path, tmp_path / f"{name}.gguf", calibration=TEXT, device=name)
+        for name in ("auto", "cpu")
+    )
+    assert imatrix_difference(on_card.path, on_cpu.path) < 1e-3
+
+
+def test_best_effort_loses_what_it_does_on_the_cpu(converted, tmp_path):
+    source = converted[1].path
+    size = ggufkit.quantize_model(source, "Q4_K_M", tmp_path, dry_run=True).size
+    options = BEST | {"target_bpw": None, "target_size": size}
+    files = [
+        ggufkit.quantize_model(source, output=tmp_path / f"{name}.gguf", device=name, **options).path
+        for name in ("auto", "cpu")
+    ]
+    on_card, on_cpu = (np.square(outputs(file, "cpu") - outputs(source, "cpu")).mean() for file in files)
+    assert on_card < 1.5 * on_cpu
+
+
+def test_evaluation_is_the_cpus(tiny_gguf, tmp_path):
+    file = ggufkit.quantize_model(tiny_gguf, "Q4_0", tmp_path).path
+    on_card, on_cpu = (
+        ggufkit.evaluate_files([file], tiny_gguf, chunks=2, device=name).files[0].divergence
+        for name in ("auto", "cpu")
+    )
+    assert on_card == pytest.approx(on_cpu, rel=1e-3)
+
+
+def test_an_interrupted_run_gives_the_bytes_of_a_whole_one(tiny_gguf, tmp_path):
+    def stop(event):
+        if getattr(event, "task", "") == "Compensating" and event.done >= event.total / 2:
+            raise KeyboardInterrupt
+
+    whole = ggufkit.quantize_model(tiny_gguf, output=tmp_path / "whole.gguf", **BEST)
+    with pytest.raises(KeyboardInterrupt):
+        ggufkit.quantize_model(tiny_gguf, output=tmp_path / "resumed.gguf", on_event=stop, **BEST)
+    resumed = ggufkit.quantize_model(tiny_gguf, output=tmp_path / "resumed.gguf", **BEST)
+    assert resumed.path.read_bytes() == whole.path.read_bytes()
+
+
+@pytest.fixture
+def leave_free():
+    """Caps what torch's allocator takes from the card in this process."""
+
+    def cap(size):
+        torch.cuda.empty_cache()
+        total = torch.cuda.get_device_properties(0).total_memory
+        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + size) / total)
+
+    yield cap
+    torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@needs_cuda
+def test_running_out_of_memory_changes_no_byte(gguf, tmp_path, leave_free):
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16}  # matrices of 67 MB
+    command = (
+        "imatrix",
+        save_checkpoint(tmp_path / "wide", dtype="bfloat16", **sizes),
+        "--chunks",
+        4,
+        "-t",
+        2,
+    )
+    assert gguf(*command, "-o", "roomy.gguf").status == 0
+    leave_free(200e6)
+    done = gguf(*command, "-o", "tight.gguf")
+    assert done.status == 0 and done.err.count("ran out of memory") == 1, done.err
+    assert Path("tight.gguf").read_bytes() == Path("roomy.gguf").read_bytes()
+    leave_free(20e6)
+    assert gguf(*command, "-o", "none.gguf").failed_with("too little free memory", "--device cpu")
+
+
+@needs_cuda
+def test_a_model_on_the_card_stays_there_and_gives_the_same_file(tiny_llama, tmp_path):
+    base = transformers.AutoModelForCausalLM.from_pretrained(tiny_llama)
+    model = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False))
+    live = {"tokenizer": transformers.AutoTokenizer.from_pretrained(tiny_llama)}
+    from_cpu = ggufkit.quantize_model(model, output=tmp_path / "cpu.gguf", **live, **BEST)
+    model.cuda()
+    with torch.device("cuda"), torch.autocast("cuda"):
+        from_card = ggufkit.quantize_model(model, output=tmp_path / "card.gguf", **live, **BEST)
+        assert ggufkit.verify_file(from_card.path, source=model, **live).passed
+    assert bytes_of(from_card.path) == bytes_of(from_cpu.path)
+    assert all(parameter.is_cuda for parameter in model.parameters())
