@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -37,9 +38,9 @@ from ggufkit.runtime.output import Output
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.shelf import Shelf
 
-# The time of each pass, in forward passes over its chunks.
-_BACKWARD_COST = 8
-_COMPENSATION_COST = 10
+# The time of each pass, in forward passes over its chunks: some in float32, and some in the compact type.
+_BACKWARD_COST = (1.0, 5.0)
+_COMPENSATION_COST = (2.2, 2.0)
 
 
 @dataclass(frozen=True)
@@ -111,15 +112,19 @@ class MeasuredRun:
         held = ENCODING.fixed + 3 * statistics_bytes(settings.model)
         passes = [head, layers, *(replace(part, fixed=part.fixed + held) for part in later)]
         machine = self.resources.machine(fit := self.resources.fit(passes))
-        seconds = _BACKWARD_COST * estimate_seconds(settings, sample, machine, compact=True)
+        seconds = self._seconds(sample, _BACKWARD_COST, machine)
         if self.compensates:
-            seconds += _COMPENSATION_COST * estimate_seconds(settings, chunks, machine, compact=True)
+            seconds += self._seconds(chunks, _COMPENSATION_COST, machine)
             report_thin_text(settings, sum(map(len, chunks)), self._reporter)
         else:
             seconds += estimate_seconds(settings, rest, machine)
         work = f"{'Best effort' if self.compensates else 'Calibration'} on {self.text.description}"
         self.resources.announce(work, Estimate(seconds, fit.peak, disk := layers.disk + later[0].disk))
         return machine, disk
+
+    def _seconds(self, chunks: Sequence[Sequence[int]], cost: tuple[float, float], machine: Machine) -> float:
+        one_pass = partial(estimate_seconds, self.text.settings, chunks, machine)
+        return cost[0] * one_pass() + cost[1] * one_pass(compact=True)
 
     @contextmanager
     def _measurements(
