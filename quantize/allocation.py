@@ -33,13 +33,15 @@ def _menu(tensor: Tensor, sensitivity: Sensitivity | None, share_left: float) ->
         return [Option(kind, size, 0.0) for kind, size in sizes.items()]
     count, reach = max(32, _SAMPLE_WEIGHTS // tensor.row_length), sensitivity.rows.cumsum()
     drawn = np.searchsorted(reach, (np.arange(count) + 0.5) * reach[-1] / count)
-    stored = np.concatenate([tensor.read(row, row + 1) for row in drawn.tolist()])
+    rows, draws = np.unique(drawn, return_inverse=True)
+    runs = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1)
+    stored = np.concatenate([tensor.read(int(run[0]), int(run[-1]) + 1) for run in runs])
     values, columns = decode(stored, tensor.type), sensitivity.columns.sum(axis=0)
     importance = sensitivity.importance().mean(axis=0)
 
     def divergence(kind: TensorType) -> float:
-        errors = encode_rows(tensor, stored, kind, importance, count).intended - values
-        return float(np.square(errors).mean(axis=0) @ columns) * (1 if kind in FLOAT_TYPES else share_left)
+        errors = np.square(encode_rows(tensor, stored, kind, importance, len(rows)).intended - values)
+        return float(errors[draws].mean(axis=0) @ columns) * (1 if kind in FLOAT_TYPES else share_left)
 
     return [
         Option(kind, size, 0 if kind is tensor.type else divergence(kind)) for kind, size in sizes.items()

@@ -13,6 +13,8 @@ from threadpoolctl import threadpool_limits
 from ggufkit.forward.cpu import settle_vector_math
 from ggufkit.forward.device import CPU, Device
 
+_RATES: dict[tuple[str, int, int, torch.dtype], float] = {}
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -48,9 +50,14 @@ class Machine:
 
     def product_rate(self, compact: bool = False) -> float:
         """Operations a second, from a product that takes some tens of milliseconds."""
+        dtype = self.device.compact_type if compact else torch.float32
+        if (key := (self.device.name, self.threads, self.ahead, dtype)) not in _RATES:
+            _RATES[key] = self._timed_rate(dtype)
+        return _RATES[key]
+
+    def _timed_rate(self, dtype: torch.dtype) -> float:
         side = max(1024, self.device.tile)
-        x = torch.ones(512, side)
-        weight = torch.ones(side, side, dtype=self.device.compact_type if compact else torch.float32)
+        x, weight = torch.ones(512, side), torch.ones(side, side, dtype=dtype)
 
         def seconds(_: int) -> float:
             start = time.perf_counter()
