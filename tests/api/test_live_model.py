@@ -111,6 +111,18 @@ def default_type(kind):
         torch.set_default_dtype(torch.float32)
 
 
+def results_of_every_pass(checkpoint, output):
+    text = ggufkit.Calibration(strings=PASSAGES, chunks=2, chunk_size=64)
+    made = ggufkit.quantize_model(checkpoint, output=output, effort="best", target_bpw=5, calibrate=text)
+    score = ggufkit.evaluate_files([made.path], checkpoint, strings=PASSAGES, chunks=1).files[0]
+    return bytes_of(made.path), score.divergence, ggufkit.verify_file(made.path, source=checkpoint).passed
+
+
+@pytest.fixture(scope="module")
+def plain_results(tiny_llama, tmp_path_factory):
+    return results_of_every_pass(tiny_llama, tmp_path_factory.mktemp("plain") / "plain.gguf")
+
+
 @pytest.mark.parametrize(
     "mode",
     [
@@ -122,24 +134,14 @@ def default_type(kind):
     ],
     ids=["no_grad", "inference_mode", "autocast", "default device", "default type"],
 )
-def test_the_callers_torch_mode_changes_no_result(tiny_llama, tmp_path, mode):
-    text = ggufkit.Calibration(strings=PASSAGES, chunks=2, chunk_size=64)
-
-    def results(name):
-        made = ggufkit.quantize_model(
-            tiny_llama, output=tmp_path / name, effort="best", target_bpw=5, calibrate=text
-        )
-        score = ggufkit.evaluate_files([made.path], tiny_llama, strings=PASSAGES, chunks=1).files[0]
-        return bytes_of(made.path), score.divergence, ggufkit.verify_file(made.path, source=tiny_llama).passed
-
+def test_the_callers_torch_mode_changes_no_result(tiny_llama, plain_results, tmp_path, mode):
     def modes():
         made = torch.ones(2, 2, requires_grad=True) @ torch.ones(2, 2)
         return made.dtype, made.device, made.requires_grad, made.is_inference()
 
-    expected = results("plain.gguf")
     with mode():
         before = modes()
-        assert results("in-mode.gguf") == expected
+        assert results_of_every_pass(tiny_llama, tmp_path / "in-mode.gguf") == plain_results
         assert modes() == before
 
 
