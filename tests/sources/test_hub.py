@@ -140,6 +140,13 @@ def test_a_hub_that_fails_after_the_listing_leaves_no_file_out(hub, tiny_llama):
         download(ID, ["config.json", "tokenizer.json"], None, Reporter())
 
 
+def test_a_wait_for_the_rate_limit_is_announced(gguf, hub, tiny_llama, tiny_gguf):
+    hub.publish(ID, tiny_llama, {"T-F32.gguf": tiny_gguf.read_bytes()})
+    hub.limited = {"model.safetensors", "T-F32.gguf"}
+    for done in (gguf("convert", ID), gguf("inspect", f"{ID}:F32")):
+        assert done.status == 0 and done.err.count("the next one waits 1 s. For a higher limit, log in") == 1
+
+
 def test_a_gguf_file_by_its_type(gguf, hub, tiny_gguf):
     names = ["T-Q4_K_S.gguf", "T-UD-Q4_K_M.gguf", "mmproj-Q4_K_M.gguf", "a-Q2_K.gguf", "b-Q2_K.gguf"]
     shards = [f"Q8_0/T-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]

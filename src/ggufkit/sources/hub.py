@@ -3,6 +3,7 @@
 import io
 import logging
 import os
+import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -23,17 +24,30 @@ _ANSWER_SECONDS = 30
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
 
+class _RateLimitWatch(logging.Handler):
+    """The library can wait minutes for a limit to pass, and says so only in its log."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        super().__init__()
+        self._reporter = reporter
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if wait := re.match(r"Rate limited\. Waiting (\d+)", record.getMessage()):
+            advice = "" if get_token() else f" For a higher limit, {_LOG_IN}."
+            self._reporter.warn(f"The Hub limits your requests, so the next one waits {wait[1]} s.{advice}")
+
+
 @contextmanager
-def _quiet() -> Iterator[None]:
+def _quiet(reporter: Reporter | None = None) -> Iterator[None]:
     """The library logs its retries and advice to stderr. They stay for a user who asks for them."""
     logger = logging.getLogger("huggingface_hub")
-    level = logger.level
+    before = logger.handlers, logger.propagate
     if "HF_HUB_VERBOSITY" not in os.environ:
-        logger.setLevel(logging.CRITICAL)
+        logger.handlers, logger.propagate = [_RateLimitWatch(reporter or Reporter())], False
     try:
         yield
     finally:
-        logger.setLevel(level)
+        logger.handlers, logger.propagate = before
 
 
 def list_files(repository: str, revision: str | None) -> list[str]:
@@ -81,7 +95,7 @@ def download(repository: str, names: Sequence[str], revision: str | None, report
 
     try:
         # The library waits for its running downloads when it is interrupted, so it gets a thread of its own.
-        with _quiet():
+        with _quiet(reporter):
             pool = ThreadPoolExecutor(1)
             pending = pool.submit(fetch)
             pool.shutdown(wait=False)
@@ -99,13 +113,15 @@ def download(repository: str, names: Sequence[str], revision: str | None, report
     return folder
 
 
-def read_range(repository: str, name: str, commit: str, start: int, stop: int) -> tuple[bytes, int]:
+def read_range(
+    repository: str, name: str, commit: str, start: int, stop: int, reporter: Reporter
+) -> tuple[bytes, int]:
     """Those bytes of a file, or as many as it has, and its whole size. Nothing is cached."""
     url = hf_hub_url(repository, name, revision=commit)
     headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
     try:
         with (
-            _quiet(),
+            _quiet(reporter),
             http_stream_backoff("GET", url, headers=headers, timeout=_ANSWER_SECONDS, max_retries=2) as reply,
         ):
             if reply.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE and not start:

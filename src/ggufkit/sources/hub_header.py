@@ -23,7 +23,9 @@ def read_hub_headers(file: HubFile) -> list[Header]:
     def read(path: Path) -> Header:
         data, stop = b"", _FIRST_BYTES
         while stop <= _MOST_BYTES:
-            more, size = hub.read_range(repository, names[path], commit, len(data), stop)
+            more, size = hub.read_range(
+                repository, names[path], commit, len(data), stop, file.repository.reporter
+            )
             data += more
             try:
                 return parse_header(path, data, size)
