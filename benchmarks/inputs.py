@@ -95,11 +95,12 @@ def expert_checkpoint(folder):
         save_file({name: noise[: shape.numel()].view(shape)}, path)
 
 
-def small_checkpoint(folder, layers):
+def small_checkpoint(folder, layers, vocabulary=None):
     from fixtures.checkpoints import save_checkpoint
 
     sizes = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": int(layers)}
-    save_checkpoint(Path(folder), dtype="bfloat16", **sizes)
+    padding = {"vocab_size": int(vocabulary)} if vocabulary else {}
+    save_checkpoint(Path(folder), dtype="bfloat16", **sizes, **padding)
 
 
 def wide_checkpoint(folder, layers):

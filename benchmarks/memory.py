@@ -57,6 +57,12 @@ def depth(space):
             run(space, f"`{' '.join([label, *words[1:]])}`, {layers} layers", *command, remark=growth)
 
 
+def vocabulary(space):
+    model = generated(space.options.work_dir / "small-many-tokens", "small_checkpoint", 3, 262_144)
+    command = ["quantize", model, "Q4_K_M", "--effort", "best", "--chunks", 8]
+    run(space, "`quantize --effort best`, 3 layers and 262,144 tokens", *command)
+
+
 def text(space):
     limit, path = "600M", space.folder / "long.txt"
     for times in (1, 10):
@@ -65,7 +71,7 @@ def text(space):
         run(space, f"`imatrix --max-memory {limit}`, {path.stat().st_size // 1000} KB of text", *command)
 
 
-JOBS = {job.__name__: job for job in (peer, experts, depth, text)}
+JOBS = {job.__name__: job for job in (peer, experts, depth, vocabulary, text)}
 
 if __name__ == "__main__":
     parser = arguments(__doc__)

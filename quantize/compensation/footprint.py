@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ggufkit.format.model import TensorInfo
+from ggufkit.forward.backward import logits_at_once
 from ggufkit.forward.device import Device
 from ggufkit.forward.footprint import FLOAT, chunk_bytes, state_bytes, step_matrices, values_a_token
 from ggufkit.forward.settings import Settings
@@ -11,7 +12,7 @@ from ggufkit.quantize.moments import TOKENS_AT_ONCE
 from ggufkit.runtime.budget import Footprint
 
 Chunks = Sequence[Sequence[int]]
-_LOGIT_BYTES = 80 << 20  # one job's logits, in their several forms
+_LOGIT_FORMS = 7  # the copies of a job's logits, with the results that wait and the holes between them
 
 
 def _weights(matrices: Sequence[TensorInfo]) -> int:
@@ -38,7 +39,7 @@ def backward_footprints(settings: Settings, chunks: Chunks, device: Device, list
         state_bytes(settings, chunks) * (len(steps) // 2 + 4) + 2 * sum(map(_row_hessians, steps)) * listens
     )
     return [
-        Footprint(head, _LOGIT_BYTES),
+        Footprint(head, _LOGIT_FORMS * FLOAT * logits_at_once(settings)),
         Footprint(max(map(step_bytes, steps)), 2 * chunk_bytes(settings, chunks), disk=disk),
     ]
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 import transformers
 
@@ -84,6 +85,15 @@ def test_mixtral_8x22b_is_planned_within_24_gigabytes(gguf, tmp_path):
     estimate = gguf("imatrix", folder, "--dry-run", "--max-memory", "24G", "--json").json["estimate"]
     assert 4 * 6144 * 16384 < estimate["memory"] < 24e9  # at least one matrix
     assert estimate["disk"] > 4 * 6144 * 16384 and estimate["seconds"] > 60
+
+
+def test_the_logits_of_a_large_vocabulary_are_counted(gguf, tmp_path, monkeypatch):
+    monkeypatch.setattr(resources, "resident_bytes", lambda: 0)
+    checkpoint = save_checkpoint(tmp_path / "checkpoint", vocab_size=(tokens := 200_000), hidden_size=32)
+    options = ("--effort", "best", "--dry-run", "--json", "-t", 2, *SHORT)
+    estimate = gguf("quantize", checkpoint, "Q4_0", *options).json["estimate"]
+    # Two jobs of 64 rows, each with logits, probabilities, their roots and noise.
+    assert estimate["memory"] > 2 * 64 * 4 * np.float32().nbytes * tokens
 
 
 def test_threads_are_given_up_only_after_weights():

@@ -26,10 +26,9 @@ from ggufkit.forward.runner import Runner
 from ggufkit.forward.settings import Settings
 from ggufkit.forward.store import ChunkStore
 from ggufkit.forward.weights import Weights
+from ggufkit.runtime.memory import return_freed_memory
 from ggufkit.runtime.shelf import Shelf
 from ggufkit.runtime.threads import in_order
-
-_LOGITS_AT_ONCE = 1 << 22
 
 _Map = Callable[[Tensor], Tensor]
 
@@ -100,6 +99,11 @@ def _push(output: Tensor, is_embedding: bool, random: np.random.Generator) -> Te
     return noise.sub_(probabilities.mul_(noise.sum(-1, keepdim=True)))
 
 
+def logits_at_once(settings: Settings) -> int:
+    """How many one job of the head holds. A product of fewer than 64 rows is slow."""
+    return max(1 << 22, 64 * settings.vocabulary)
+
+
 def _leaf(x: Tensor) -> Tensor:
     return x.detach().requires_grad_(x.is_floating_point())
 
@@ -167,7 +171,7 @@ class Backward:
             push = _push(output.detach(), is_embedding, np.random.default_rng([index, part]))
             return index, torch.autograd.grad(output, state, push)[0], len(output), products.uses
 
-        at_once = 1 << 30 if is_embedding else max(64, _LOGITS_AT_ONCE // self._settings.vocabulary)
+        at_once = 1 << 30 if is_embedding else logits_at_once(self._settings) // self._settings.vocabulary
         jobs = (
             (index, part, rows)
             for index, state in enumerate(chunks.states())
@@ -180,6 +184,7 @@ class Backward:
                 pieces.append(gradient)
                 predictions += count
                 yield uses
+                return_freed_memory()  # the holes that logits leave would soon outweigh the logits
             gradients.put(index, Chunk(torch.cat(pieces), {}))
         self._shelf["predictions"] = np.array(predictions)
 
