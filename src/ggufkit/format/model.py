@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, LlamaFileType, quants
+from gguf import GGML_QUANT_SIZES, LlamaFileType, PoolingType, quants
 from gguf import GGMLQuantizationType as TensorType
 from numpy.typing import NDArray
 
@@ -22,7 +22,7 @@ __all__ = ["Model", "Tensor", "TensorInfo", "TensorType"]
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
-Purpose = Literal["decoder", "encoder-decoder", "embedding"]
+Purpose = Literal["decoder", "encoder-decoder", "embedding", "reranker"]
 
 # (values, bytes) of one block. The gguf package still has Q8_1's old size, with float32 scales.
 BLOCK_SIZES = GGML_QUANT_SIZES | {TensorType.Q8_1: (32, 36)}
@@ -183,9 +183,16 @@ class Model:
         prefix = self.metadata["general.architecture"].data if "general.architecture" in self.metadata else ""
         if f"{prefix}.decoder_start_token_id" in self.metadata or prefix == "t5":
             return "encoder-decoder"
-        causal = self.metadata.get(f"{prefix}.attention.causal")
-        only_embeds = f"{prefix}.pooling_type" in self.metadata or (causal and causal.data is False)
-        return "embedding" if only_embeds else "decoder"
+        pooling, causal = (
+            self.metadata.get(f"{prefix}.{key}") for key in ("pooling_type", "attention.causal")
+        )
+        if pooling:
+            ranks = pooling.item_type is None and pooling.data == PoolingType.RANK
+            return "reranker" if ranks else "embedding"
+        if causal and causal.data is False:  # llama.cpp's converter gives a BERT reranker no pooling type
+            ranks = f"{prefix}.classifier.output_labels" in self.metadata or "cls.weight" in self.tensors
+            return "reranker" if ranks else "embedding"
+        return "decoder"
 
     def hparam(self, key: str, default: int = 0, layer: int = 0) -> int:
         """An integer hyperparameter under the architecture's prefix, which may be given for each layer."""
