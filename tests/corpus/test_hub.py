@@ -1,5 +1,6 @@
 """Datasets on a stand-in for the Hub."""
 
+import base64
 import io
 import json
 import random
@@ -10,9 +11,11 @@ import datasets
 import pyarrow as pa
 import pytest
 from huggingface_hub import constants
+from PIL import Image
 from pyarrow import parquet
 
 from fixtures.data_hub import DataHub
+from ggufkit.corpus.image_samples import read_image_samples
 from ggufkit.corpus.texts import read_texts
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import Reporter
@@ -110,3 +113,22 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(hub, samples):
         with pytest.raises(GgufkitError, match="No such file"):
             samples(given)
     assert hub.requests == []
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_records_may_hold_images_but_not_name_local_files(hub, tmp_path, streamed):
+    Image.new("RGB", (3, 2)).save(private := tmp_path / "private.png")
+    Image.new("RGB", (2, 3)).save(held := io.BytesIO(), "PNG")
+    images = [str(private), "data:image/png;base64," + base64.b64encode(held.getvalue()).decode()]
+    rows = "".join(json.dumps({"text": "a", "image": image}) + "\n" for image in images).encode()
+    with zipfile.ZipFile(archive := io.BytesIO(), "w") as zipped:  # which only `datasets` reads
+        zipped.writestr("train.jsonl", rows)
+    features = b"[{name: text, dtype: string}, {name: image, dtype: image}]"
+    card = {"README.md": b"---\ndataset_info:\n  features: " + features + b"\n---\n"}
+    hub.repositories["acme/seen"] = card | (
+        {"train.zip": archive.getvalue()} if streamed else {"train.jsonl": rows}
+    )
+    reporter = Reporter((events := []).append)
+    [sample] = read_image_samples([], read_texts(["acme/seen"], (), reporter, None), reporter)
+    assert (sample.pictures[0].size, sample.pictures[0].path) == ((2, 3), None)
+    assert "1 record of acme/seen are left out, because data from the Hub may not name" in events[-1].text

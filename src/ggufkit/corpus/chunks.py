@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from ggufkit.corpus.replay import Item
 from ggufkit.corpus.stream import TokenStream
 from ggufkit.corpus.texts import Text
 from ggufkit.engine.graph import encoder_length
@@ -47,7 +48,7 @@ def cut_chunks(
     streams = [TokenStream(text, tokenizer, parse_special) for text in texts]
     chunks: list[Ids] = []
     used, count, tokens = set(), 0, 0
-    for count, (index, chunk) in enumerate(_round_robin([stream.chunks(size) for stream in streams]), 1):
+    for count, (index, chunk) in enumerate(round_robin([stream.chunks(size) for stream in streams]), 1):
         if count <= first:
             continue
         tokens += len(chunk)
@@ -85,12 +86,12 @@ def _with_special_tokens(chunk: Ids, bos: Ids, eos: Ids, decoder_start: Ids) -> 
     return bos + ids[:cut] + eos + decoder_start + ids[cut:]
 
 
-def _round_robin(sources: Sequence[Iterator[Ids]]) -> Iterator[tuple[int, Ids]]:
-    """A chunk from each in turn, with the index of its source."""
+def round_robin(sources: Sequence[Iterator[Item]]) -> Iterator[tuple[int, Item]]:
+    """An item from each in turn, with the index of its source."""
     active = dict(enumerate(sources))
     while active:
         for index, source in list(active.items()):
-            if chunk := next(source, None):
-                yield index, chunk
+            if item := next(source, None):
+                yield index, item
             else:
                 del active[index]

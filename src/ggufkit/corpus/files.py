@@ -17,7 +17,7 @@ from ggufkit.corpus.csv_records import csv_records
 from ggufkit.corpus.json_records import json_records, looks_like_conversations
 from ggufkit.corpus.options import ReadOptions
 from ggufkit.corpus.records import read_samples
-from ggufkit.corpus.samples import Sample, TextBlock
+from ggufkit.corpus.samples import RawSample, TextBlock, in_folder
 from ggufkit.runtime.errors import GgufkitError, file_errors, listing
 from ggufkit.runtime.text import read_json_object, refuse_lfs_pointer, text_pieces
 
@@ -49,13 +49,13 @@ def format_of(name: str) -> str | None:
     return _FORMATS.get(_suffixes(name)[0])
 
 
-def local_samples(path: Path, options: ReadOptions) -> Iterator[Sample]:
+def local_samples(path: Path, options: ReadOptions) -> Iterator[RawSample]:
     with file_errors("read", path), path.open("rb") as file:
         refuse_lfs_pointer(path, file.peek(100))
-        yield from file_samples(file, str(path), options)
+        yield from (in_folder(sample, path.parent) for sample in file_samples(file, str(path), options))
 
 
-def file_samples(file: IO[bytes], name: str, options: ReadOptions) -> Iterator[Sample]:
+def file_samples(file: IO[bytes], name: str, options: ReadOptions) -> Iterator[RawSample]:
     kind, (suffix, compression), columns = format_of(name), _suffixes(name), options.columns
     try:
         with ExitStack() as stack:

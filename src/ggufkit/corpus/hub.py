@@ -12,7 +12,7 @@ from ggufkit.corpus.arrow_records import optional_module
 from ggufkit.corpus.files import file_samples, format_of
 from ggufkit.corpus.in_memory import memory_samples
 from ggufkit.corpus.options import ReadOptions
-from ggufkit.corpus.samples import Sample
+from ggufkit.corpus.samples import RawSample
 from ggufkit.runtime.errors import GgufkitError, listing
 
 _ADDRESS = re.compile(
@@ -38,7 +38,7 @@ def hub_dataset_name(given: str) -> str | None:
     return address["repository"] + address["parts"]
 
 
-def hub_samples(name: str, options: ReadOptions) -> Iterator[Sample]:
+def hub_samples(name: str, options: ReadOptions) -> Iterator[RawSample]:
     repository, *parts = name.split(":")
     datasets = optional_module("datasets", f"{name}, which is no file or folder here, from the Hub")
     try:

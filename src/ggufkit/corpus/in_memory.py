@@ -6,10 +6,10 @@ from typing import Any
 
 from ggufkit.corpus.options import ReadOptions
 from ggufkit.corpus.records import Records, is_message, read_samples, without_nulls
-from ggufkit.corpus.samples import Sample
+from ggufkit.corpus.samples import RawSample
 
 
-def memory_samples(data: Any, name: str, options: ReadOptions) -> Iterator[Sample]:
+def memory_samples(data: Any, name: str, options: ReadOptions) -> Iterator[RawSample]:
     return read_samples(_records(_rows(data, name, options)), name, options.columns)
 
 
@@ -36,7 +36,7 @@ def _rows(data: Any, name: str, options: ReadOptions) -> Any:
         data = data[options.choose_split(map(str, data), None, name)]
     if hasattr(data, "with_format"):
         data = data.with_format(None)
-        # Other columns may be images or sound, which would be decoded.
+        _leave_encoded(data.info.features if hasattr(data, "info") else None)
         return data.select_columns(options.columns.needed(data.column_names)) if data.column_names else data
     if hasattr(data, "itertuples"):
         return (dict(zip(data.columns, row, strict=True)) for row in data.itertuples(index=False))
@@ -45,6 +45,15 @@ def _rows(data: Any, name: str, options: ReadOptions) -> Any:
             return [data]
         return (dict(zip(data, row, strict=True)) for row in zip(*data.values(), strict=False))
     return iter(data)
+
+
+def _leave_encoded(feature: Any) -> None:
+    """Changes the features of a dataset's copy. To decode an image, `datasets` opens any path or URL."""
+    if getattr(feature, "decode", None) is True:
+        feature.decode = False
+    inner = feature.values() if isinstance(feature, Mapping) else feature if isinstance(feature, list) else ()
+    for item in [feature.feature] if hasattr(feature, "feature") else inner:
+        _leave_encoded(item)
 
 
 def _records(rows: Iterable[Any]) -> Records:

@@ -1,6 +1,7 @@
 """What holds for every text of a run: its encoding, its columns, and which split of a dataset is read."""
 
 from collections.abc import Iterable, Mapping
+from copy import copy
 from dataclasses import dataclass
 
 from ggufkit.runtime.errors import GgufkitError, UsageError, listing
@@ -21,6 +22,9 @@ _FIELD_BY_COLUMN = {column: field for field, columns in _USUAL.items() for colum
 # A record has its text in one field, or in a prompt and a completion.
 _WHOLE, _PAIR = ("messages", "text"), ("prompt", "input", "completion")
 _BY_POSITION = {1: ("text",), 2: ("prompt", "completion"), 3: _PAIR}
+
+IMAGE_COLUMNS = ("images", "image", "image_paths", "image_path", "image_urls", "image_url", "file_name")
+CAPTION_COLUMNS = ("text", "caption", "captions", "description", "prompt", "additional_feature")
 
 _SPLITS = ("train", "validation", "test")
 
@@ -43,7 +47,13 @@ class Columns:
                     f"It takes FIELD=COLUMN, where the fields are {', '.join(_USUAL)}.",
                 )
             self.named[_FIELD_BY_COLUMN[normalize(field)]] = normalize(column)
-        self.were_found = False
+        self.were_found = self.skipped_images = self._reads_images = False
+
+    def with_images(self) -> "Columns":
+        """A table's images are most of its bytes, so they are read only when they will be used."""
+        columns = copy(self)
+        columns._reads_images = True
+        return columns
 
     def of(self, keys: Iterable[str]) -> dict[str, list[str]]:
         """Among these keys, the columns of each field that has any."""
@@ -63,7 +73,12 @@ class Columns:
         found = self.of(map(normalize, names))
         if not found.keys() & {*_WHOLE, "completion"}:
             return names
-        return [name for name in names if any(normalize(name) in columns for columns in found.values())]
+        wanted = {name for columns in found.values() for name in columns}
+        if self._reads_images:
+            wanted.update(IMAGE_COLUMNS)
+        else:
+            self.skipped_images |= any(normalize(name) in IMAGE_COLUMNS for name in names)
+        return [name for name in names if normalize(name) in wanted]
 
     def hold_text(self, keys: Iterable[str]) -> bool:
         return bool(self.of(keys).keys() & {*_WHOLE, *_PAIR})

@@ -1,7 +1,8 @@
 """The samples that a text is made of: documents, conversations, and blocks of plain text files."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 Message = dict[str, Any]
@@ -18,6 +19,7 @@ class Conversation:
     location: str  # such as "line 7"
     tools: list[Any] | None = None
     joined: str = ""
+    image_part: str = ""  # if an image was taken out of a message, the error for a model that takes none
 
     def transcript(self) -> str:
         return "\n".join(
@@ -36,6 +38,37 @@ class TextBlock:
 
 
 Sample = str | Conversation | TextBlock
+
+
+@dataclass(frozen=True)
+class ImageRecord:
+    """A record that may hold images. A message's `content` may be a list of strings and image parts."""
+
+    sample: str | Conversation
+    column: Any  # the value of its column of images, if it has one and that was read
+    where: str  # such as "chat.jsonl, line 7,"
+    folder: Path | None = None  # where its paths start. Without one, it may not name files.
+
+
+RawSample = Sample | ImageRecord
+
+
+def in_folder(sample: RawSample, folder: Path) -> RawSample:
+    return replace(sample, folder=folder) if isinstance(sample, ImageRecord) else sample
+
+
+def without_images(raw: RawSample) -> Sample:
+    if not isinstance(raw, ImageRecord):
+        return raw
+    if isinstance(raw.sample, str):
+        return raw.sample
+    messages, error = [], ""
+    for number, message in enumerate(raw.sample.messages, 1):
+        if isinstance(parts := message["content"], list):
+            error = error or f"{raw.where} has something other than text in message {number}."
+            message = message | {"content": "\n".join(part for part in parts if isinstance(part, str))}
+        messages.append(message)
+    return replace(raw.sample, messages=tuple(messages), image_part=error)
 
 
 def plain_text(sample: Sample) -> str:

@@ -5,7 +5,7 @@ from importlib.resources import files
 from ggufkit.corpus.json_records import json_records
 from ggufkit.corpus.options import Columns
 from ggufkit.corpus.records import read_samples
-from ggufkit.corpus.samples import Sample, plain_text
+from ggufkit.corpus.samples import Sample, plain_text, without_images
 
 NAME = "ggufkit-calibration-2"
 EVALUATION_NAME = "ggufkit-evaluation-1"
@@ -21,7 +21,8 @@ def calibration_samples() -> list[Sample]:
     kinds: list[list[Sample]] = [
         [*_read(f"{kind}.txt").split(_SEPARATOR)] for kind in ("prose", "code", "languages", "mathematics")
     ]
-    kinds.append([*read_samples(json_records([_read("conversations.jsonl")], NAME), NAME, Columns())])
+    records = json_records([_read("conversations.jsonl")], NAME)
+    kinds.append([*map(without_images, read_samples(records, NAME, Columns()))])
     placed = [(index / len(samples), sample) for samples in kinds for index, sample in enumerate(samples)]
     return [sample for _, sample in sorted(placed, key=lambda pair: pair[0])]
 

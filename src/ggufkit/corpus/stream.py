@@ -41,25 +41,34 @@ class ChatTemplate:
         """It is rendered at once, and tokenized only as far as the ids are read."""
         if not self._writes_contents:
             raise GgufkitError("The chat template leaves out the messages' text.")
-        messages, tools = self._escape(list(conversation.messages)), self._escape(conversation.tools)
+        messages, tools = self.escape(list(conversation.messages)), self.escape(conversation.tools)
         try:
             text = render_chat(self._metadata, messages, tools=tools)
         except GgufkitError:
             text = render_chat(self._metadata, _alternating(messages), tools=tools)
-        parts = self._tokenizer.partition(text, parse_special=True)
-        return _with_one_bos(chain.from_iterable(map(self._encode_part, parts)), self._tokenizer)
+        return _with_one_bos(encode_rendered(text, self._tokenizer), self._tokenizer)
 
-    def _encode_part(self, part: str | int) -> Iterable[int]:
-        if isinstance(part, int):
-            return [part]
-        return encode_long(self._tokenizer, [part.replace(_BREAK, "")], parse_special=False)
+    def render_with_images(self, conversation: Conversation, marker: str) -> str:
+        """Each `marker` in the messages is in the result too. After a user's turn, the reply is opened."""
+        messages, tools = self.escape(list(conversation.messages)), self.escape(conversation.tools)
+        count, is_open = conversation.transcript().count(marker), messages[-1]["role"] != "assistant"
+        failure = GgufkitError("The chat template leaves out the images.")
+        for turns in (messages, _alternating(messages)):
+            # The second is for a template that takes only lists of parts.
+            for shaped in (turns, [t | {"content": [{"type": "text", "text": t["content"]}]} for t in turns]):
+                try:
+                    if (text := render_chat(self._metadata, shaped, is_open, tools)).count(marker) == count:
+                        return text
+                except GgufkitError as error:
+                    failure = error
+        raise failure
 
-    def _escape(self, value: Any) -> Any:
+    def escape(self, value: Any) -> Any:
         """A message that quotes the end-of-turn token must not end its turn."""
         if isinstance(value, dict):
-            return {key: self._escape(item) for key, item in value.items()}
+            return {key: self.escape(item) for key, item in value.items()}
         if isinstance(value, list):
-            return [self._escape(item) for item in value]
+            return [self.escape(item) for item in value]
         if isinstance(value, str):
             for token in self._escaped:
                 value = value.replace(token, token[0] + _BREAK + token[1:])
@@ -73,6 +82,15 @@ class ChatTemplate:
             return _PROBE in render_chat(self._metadata, turns)
         except GgufkitError:
             return True  # the real conversation will give the cause
+
+
+def encode_rendered(text: str, tokenizer: Tokenizer) -> Iterator[int]:
+    """What a `ChatTemplate` rendered: its own special tokens are parsed, and those in messages are not."""
+    for part in tokenizer.partition(text, parse_special=True):
+        if isinstance(part, int):
+            yield part
+        else:
+            yield from encode_long(tokenizer, [part.replace(_BREAK, "")], parse_special=False)
 
 
 def _control_tokens(tokenizer: Tokenizer) -> list[str]:
@@ -140,6 +158,10 @@ class TokenStream:
             yield from eos
 
     def _is_chat(self, sample: Sample) -> bool:
+        if isinstance(sample, Conversation) and sample.image_part:
+            raise GgufkitError(
+                sample.image_part, "Images are used only to calibrate a model with its projector."
+            )
         needs_template = self._template and isinstance(sample, Conversation)
         is_chat = bool(needs_template or self._already_templated(sample))
         self._has_chats |= is_chat  # which the plain run before it must know, to end with a gap

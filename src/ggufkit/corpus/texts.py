@@ -1,8 +1,8 @@
 """Users' files, folders and datasets, or a shipped text, as samples that are read when they are needed."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,13 @@ from ggufkit.corpus.hub import hub_dataset_name, hub_samples
 from ggufkit.corpus.in_memory import memory_samples
 from ggufkit.corpus.options import Columns, ReadOptions
 from ggufkit.corpus.replay import Replay
-from ggufkit.corpus.samples import Sample, plain_text
+from ggufkit.corpus.samples import RawSample, Sample, in_folder, plain_text, without_images
 from ggufkit.runtime.errors import GgufkitError, UsageError, file_errors
 from ggufkit.runtime.paths import base_name, user_path
 from ggufkit.runtime.progress import Reporter
 
 _IN_MEMORY = "strings"
-_MIN_READ_AHEAD, _MAX_READ_AHEAD = 1 << 17, 1 << 24  # characters
+_MIN_READ_AHEAD, MAX_READ_AHEAD = 1 << 17, 1 << 24  # characters
 _CHARACTERS_PER_TOKEN = 5  # more than most texts have
 
 
@@ -27,6 +27,12 @@ class Text:
     name: str  # without folders: it is recorded in files that get published
     samples: Iterable[Sample]
     shipped: bool = False
+    # Reads the samples again with their images, which `samples` would otherwise keep in memory.
+    records: Callable[[], Iterator[RawSample]] | None = None
+
+
+def shipped_text() -> Text:
+    return Text(shipped.NAME, shipped.calibration_samples(), shipped=True)
 
 
 def read_texts(
@@ -50,13 +56,12 @@ def read_texts(
     if not sources and for_evaluation:
         return [Text(shipped.EVALUATION_NAME, [shipped.evaluation_text()], shipped=True)]
     if not sources:
-        return [Text(shipped.NAME, shipped.calibration_samples(), shipped=True)]
-    wanted = _MAX_READ_AHEAD if tokens is None else tokens * _CHARACTERS_PER_TOKEN
-    ahead = min(max(wanted, _MIN_READ_AHEAD), _MAX_READ_AHEAD)
+        return [shipped_text()]
+    wanted = MAX_READ_AHEAD if tokens is None else tokens * _CHARACTERS_PER_TOKEN
+    ahead = min(max(wanted, _MIN_READ_AHEAD), MAX_READ_AHEAD)
     texts = []
     for source in sources:
-        name, samples = _open(source, options)
-        texts.append(text := Text(name, Replay(samples)))
+        texts.append(text := _text(source, options))
         size = 0
         for sample in text.samples:
             if (size := size + len(plain_text(sample))) >= ahead:
@@ -70,16 +75,31 @@ def read_texts(
             )
         if tokens is None and size >= ahead:
             reporter.warn(
-                f"{name} has over {ahead // 10**6} million characters, and all of it will be used. "
+                f"{text.name} has over {ahead // 10**6} million characters, and all of it will be used. "
                 "--chunks N uses only its start."
             )
     options.columns.require_found()
     return texts
 
 
-def _open(source: Any, options: ReadOptions) -> tuple[str, Iterator[Sample]]:
+def _text(source: Any, options: ReadOptions) -> Text:
+    name, raw = _open(source, options)
+    is_pipe = isinstance(source, str | os.PathLike) and _is_pipe(user_path(source))
+    if is_pipe or isinstance(source, Iterator):
+        kept = Replay(raw)
+        return Text(name, Replay(map(without_images, kept)), records=kept.__iter__)
+    again = replace(options, reporter=Reporter(), columns=options.columns.with_images())
+    return Text(name, Replay(map(without_images, raw)), records=lambda: _open(source, again)[1])
+
+
+def _is_pipe(path: Path) -> bool:
+    return path.exists() and not (path.is_file() or path.is_dir())
+
+
+def _open(source: Any, options: ReadOptions) -> tuple[str, Iterator[RawSample]]:
     if not isinstance(source, str | os.PathLike):
-        return _IN_MEMORY, memory_samples(source, _IN_MEMORY, options)
+        samples = memory_samples(source, _IN_MEMORY, options)
+        return _IN_MEMORY, (in_folder(sample, Path()) for sample in samples)
     path, split = user_path(source), None
     with file_errors("read", path):
         folder, _, part = str(path).rpartition(":")

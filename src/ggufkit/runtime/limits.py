@@ -14,6 +14,10 @@ TEMPLATE_SECONDS = 5
 TEMPLATE_BYTES = 1 << 29
 TEMPLATE_CHARACTERS = 1 << 24  # beyond those that it was given
 
+IMAGE_PIXELS = 1 << 26
+IMAGE_BYTES = 1 << 29
+IMAGE_ASPECT_RATIO = 200  # Qwen's processors refuse more too
+
 # By the ends of their names in config.json and in GGUF.
 _COUNTS = {
     r"layers?|block_count": 1 << 11,
