@@ -4,7 +4,25 @@ from dataclasses import dataclass, field
 
 from ggufkit.vocab.options import VocabOptions
 
-TEXT = "text"  # the name of the part that every checkpoint has
+TEXT, MMPROJ, MTP = "text", "mmproj", "mtp"  # the parts: every checkpoint has the first
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Which parts a job is for. It takes those of `names` that exist, and fails without a `required` one."""
+
+    names: tuple[str, ...] = (TEXT,)
+    required: tuple[str, ...] = ()
+    declined: tuple[str, ...] = ()  # by the user, who is told what that leaves out
+
+    @classmethod
+    def of(cls, mmproj: bool | None, mtp: bool | None) -> "Parts":
+        """As llama.cpp's converter takes them: True for that part alone, and False for all but that."""
+        flags = {MMPROJ: mmproj, MTP: mtp}
+        if alone := tuple(name for name, flag in flags.items() if flag):
+            return cls(alone, alone)
+        declined = tuple(name for name, flag in flags.items() if flag is not None)
+        return cls((TEXT, *(name for name in flags if name not in declined)), (), declined)
 
 
 @dataclass(frozen=True)
@@ -21,3 +39,4 @@ class ConvertOptions:
     vocab_only: bool = False
     vocabulary: VocabOptions = field(default_factory=VocabOptions)
     config: ConfigOptions = field(default_factory=ConfigOptions)
+    parts: Parts = field(default_factory=Parts)

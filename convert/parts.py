@@ -1,6 +1,8 @@
 """A checkpoint opens as named parts. Each is one lazy model, which becomes one GGUF file."""
 
-from ggufkit.convert.options import TEXT, ConvertOptions
+from ggufkit.convert.mmproj import open_projector
+from ggufkit.convert.options import MMPROJ, TEXT, ConvertOptions
+from ggufkit.convert.tensors import is_in_tower, report_left_out
 from ggufkit.convert.text import open_text_model
 from ggufkit.format.model import Model
 from ggufkit.runtime.progress import Reporter
@@ -8,4 +10,14 @@ from ggufkit.sources.checkpoint import Checkpoint
 
 
 def open_parts(checkpoint: Checkpoint, options: ConvertOptions, reporter: Reporter) -> dict[str, Model]:
-    return {TEXT: open_text_model(checkpoint, options, reporter)}
+    """The text model, and those of the other parts that the options ask for."""
+    parts, wanted = {TEXT: open_text_model(checkpoint, options, reporter)}, options.parts
+    if options.vocab_only:
+        return parts
+    weights = checkpoint.weights()
+    if MMPROJ in wanted.names:
+        if projector := open_projector(checkpoint, weights, parts[TEXT], MMPROJ in wanted.required, reporter):
+            parts[MMPROJ] = projector
+    elif MMPROJ in wanted.declined and (towers := [t for name, t in weights.items() if is_in_tower(name)]):
+        report_left_out({"the projector": towers}, reporter)
+    return parts

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from ggufkit.engine.hparams import Hparams
 from ggufkit.engine.network import Role
-from ggufkit.families.spec import Family, Weight
+from ggufkit.families.spec import Family, ModelSpec, Weight
 from ggufkit.format.model import FLOAT_TYPES, Tensor, TensorType
 from ggufkit.format.views import computed, same_values
 from ggufkit.runtime.errors import GgufkitError, listing, problems_error
@@ -15,15 +15,19 @@ from ggufkit.runtime.units import human_count, plural
 from ggufkit.sources.config import Config
 
 # A multimodal model nests its text model, in transformers 4's way or in 5's, which can repeat the prefix.
-_TEXT_MODEL = re.compile(r"^(model\.)?(language_model\.)+(model\.)?")
-_BUFFERS = (r"rotary_emb\w*\.(original_)?inv_freq$",)
-_VISION = "vision_tower|vision_model|visual|embed_vision|vision_embedder|multi_modal_projector|image_newline"
-_PREDICTION = "the multi-token prediction layers"
-_LEFT_OUT = {
-    rf"^(model\.)?({_VISION})\b": "the vision tower",
-    r"^(model\.)?(audio_tower|embed_audio)\.": "the audio tower",
-    r"^(model\.)?mtp(_layers)?\.": _PREDICTION,
+# Trainers also save a tower under it.
+_NESTING = re.compile(r"^(model\.|language_model\.|text_model\.)+")
+_INNER_TOWER = re.compile(r"^vision_tower\.vision_model\.")  # transformers 5 drops the second name
+# The top-level modules of towers, known or not.
+TOWER_MODULES = {
+    "vision": re.compile(
+        r".*(vision|visual|image).*|multi_modal_projector|mm_projector|connector|mlp1|vit|vpm|resampler"
+    ),
+    "audio": re.compile(r".*(audio|speech).*"),
 }
+_BUFFERS = (r"rotary_(pos_)?emb\w*\.(original_)?inv_freq$",)
+_PREDICTION = "the multi-token prediction layers"
+_LEFT_OUT = {r"^mtp(_layers)?\.": _PREDICTION}
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 _SHOWN_FAULTS = 5
 _PREDICTION_FIELDS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
@@ -34,10 +38,19 @@ class _MissingTensorError(Exception):
     """Ends the assembly of one tensor. Its argument is the name that was not there."""
 
 
+def module_name(name: str) -> str:
+    """The top-level module that holds a tensor."""
+    return _NESTING.sub("", name).partition(".")[0]
+
+
+def is_in_tower(name: str) -> bool:
+    return any(pattern.fullmatch(module_name(name)) for pattern in TOWER_MODULES.values())
+
+
 class StoredTensors:
-    def __init__(self, family: Family, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, spec: ModelSpec, tensors: Mapping[str, Tensor]) -> None:
         self.layer = 0
-        self._family = family
+        self._spec = spec
         self._tensors: dict[str, Tensor] = {}
         self._used: set[str] = set()
         for name, tensor in tensors.items():
@@ -48,8 +61,8 @@ class StoredTensors:
             self._tensors[key] = tensor
 
     def _key(self, name: str) -> str:
-        name = _TEXT_MODEL.sub("", name.replace("{n}", str(self.layer)))
-        return name.removeprefix(self._family.body_prefix)
+        name = _NESTING.sub("", name.replace("{n}", str(self.layer)))
+        return _INNER_TOWER.sub("vision_tower.", name).removeprefix(self._spec.body_prefix)
 
     def __contains__(self, name: str) -> bool:
         return self._key(name) in self._tensors
@@ -60,11 +73,11 @@ class StoredTensors:
         self._used.add(self._key(name))
         return self._tensors[self._key(name)]
 
-    def unused(self, more_left_out: Mapping[str, str]) -> dict[str | None, list[Tensor]]:
+    def unused(self, more_left_out: Mapping[str, str] | None = None) -> dict[str | None, list[Tensor]]:
         """Weights that nothing took, by what they are. Under None are those that nobody knows."""
         groups: dict[str | None, list[Tensor]] = {}
-        buffers = (*_BUFFERS, *self._family.buffers)
-        left_out = {**_LEFT_OUT, **self._family.left_out, **more_left_out}
+        buffers = (*_BUFFERS, *self._spec.buffers)
+        left_out = {**_LEFT_OUT, **self._spec.left_out, **(more_left_out or {})}
         for key, tensor in self._tensors.items():
             if key not in self._used and not any(re.search(pattern, tensor.name) for pattern in buffers):
                 known = (left_out[p] for p in left_out if re.search(p, tensor.name) or re.search(p, key))
@@ -84,13 +97,34 @@ def embedding_rows(family: Family, stored: StoredTensors, hparams: Hparams) -> i
         return None
 
 
-def map_tensors(
-    family: Family, config: Config, hparams: Hparams, stored: StoredTensors, reporter: Reporter
-) -> dict[str, Tensor]:
-    tied = config.flag("tie_word_embeddings", False)
-    tensors: dict[str, Tensor] = {}
-    missing, faults = [], []
-    for name, weight, layer in family.table(hparams):
+@dataclass(frozen=True)
+class Mapped:
+    """A table's tensors by their GGUF names, and what was wrong with the stored ones."""
+
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    missing: list[str] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
+
+    def checked(
+        self, unused: dict[str | None, list[Tensor]], config: Config, kind: str
+    ) -> dict[str, list[Tensor]]:
+        """Raises unless the weights fit. Gives those of `unused` that are left out on purpose."""
+        problems = self.faults[:_SHOWN_FAULTS]
+        if len(self.faults) > _SHOWN_FAULTS:
+            problems.append(f"and {len(self.faults) - _SHOWN_FAULTS:,} more like these")
+        if self.missing:
+            problems.append(f"missing tensors: {listing(list(dict.fromkeys(self.missing)))}")
+        if unknown := unused.get(None):
+            problems.append(f"tensors that {kind} does not have: {listing(sorted(t.name for t in unknown))}")
+        if problems:
+            raise problems_error(f"The weights do not fit {config.path}", problems)
+        return {what: tensors for what, tensors in unused.items() if what}
+
+
+def map_table(spec: ModelSpec, hparams: Hparams, stored: StoredTensors, tied: bool = False) -> Mapped:
+    mapped = Mapped()
+    tensors, faults = mapped.tensors, mapped.faults
+    for name, weight, layer in spec.table(hparams):
         if weight.source is None:
             continue
         try:
@@ -101,7 +135,7 @@ def map_tensors(
             elif weight.role is Role.HEAD and not weight.optional and _EMBEDDING in tensors:
                 tensors[name] = replace(tensors[_EMBEDDING], name=name)  # llama.cpp cannot tie this family's
             elif not weight.optional:
-                missing.append(str(absent))
+                mapped.missing.append(str(absent))
             continue
         if tensor.type not in (*FLOAT_TYPES, TensorType.MXFP4):
             faults.append(f"{tensor.name} is {tensor.type.name}, not a 16-bit or 32-bit float")
@@ -110,25 +144,26 @@ def map_tensors(
         # llama.cpp computes with these as they are stored, and aborts on 16-bit ones. One row is a vector.
         needs_float32 = weight.float32 or not weight.role.is_quantized or tensor.row_count == 1
         tensors[name] = replace(computed(tensor) if needs_float32 else tensor, name=name)
+    return mapped
 
-    promised = max(int(config.real(field, 0)) for field in _PREDICTION_FIELDS)
-    predicting = _prediction_layers(stored, hparams.layers, promised)
-    unused = stored.unused({rf"layers\.{layer}\.": _PREDICTION for layer in predicting})
-    problems = faults[:_SHOWN_FAULTS]
-    if len(faults) > _SHOWN_FAULTS:
-        problems.append(f"and {len(faults) - _SHOWN_FAULTS:,} more like these")
-    if missing:
-        problems.append(f"missing tensors: {listing(list(dict.fromkeys(missing)))}")
-    if unknown := unused.pop(None, None):
-        problems.append(
-            f"tensors that {family.model_type} does not have: {listing(sorted(t.name for t in unknown))}"
-        )
-    if problems:
-        raise problems_error(f"The weights do not fit {config.path}", problems)
 
-    for what, dropped in unused.items():
+def report_left_out(left_out: Mapping[str, list[Tensor]], reporter: Reporter) -> None:
+    for what, dropped in left_out.items():
         size = human_count(sum(tensor.weight_count for tensor in dropped))
         reporter.note(f"Left out: {what} ({plural(len(dropped), 'tensor')}, {size} parameters).")
+
+
+def map_tensors(
+    family: Family, config: Config, hparams: Hparams, stored: StoredTensors, reporter: Reporter
+) -> dict[str, Tensor]:
+    """The text model's."""
+    tied = config.flag("tie_word_embeddings", False)
+    mapped = map_table(family, hparams, stored, tied)
+    promised = max(int(config.real(name, 0)) for name in _PREDICTION_FIELDS)
+    predicting = _prediction_layers(stored, hparams.layers, promised)
+    unused = stored.unused({rf"layers\.{layer}\.": _PREDICTION for layer in predicting})
+    report_left_out(mapped.checked(unused, config, family.model_type), reporter)
+    tensors = mapped.tensors
     if promised and _PREDICTION not in unused:
         reporter.note(
             "The config promises multi-token prediction layers that the weights lack. They are left out."

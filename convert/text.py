@@ -5,7 +5,7 @@ from ggufkit.convert.embedding import assumed_pooling, stated_pooling, without_h
 from ggufkit.convert.general import general_metadata
 from ggufkit.convert.naming import default_name
 from ggufkit.convert.options import ConvertOptions
-from ggufkit.convert.tensors import StoredTensors, embedding_rows, map_tensors
+from ggufkit.convert.tensors import StoredTensors, embedding_rows, is_in_tower, map_tensors
 from ggufkit.families import family_of_config
 from ggufkit.families.config.context import claim_context
 from ggufkit.families.config.ollama import warn_of_ollama
@@ -25,6 +25,7 @@ def open_text_model(checkpoint: Checkpoint, options: ConvertOptions, reporter: R
     description = claim_context(config, description, options.config.keep_context_length, reporter)
     pooling = stated_pooling(checkpoint, family, reporter)
     weights = {} if options.vocab_only else checkpoint.weights()
+    weights = {name: tensor for name, tensor in weights.items() if not is_in_tower(name)}
     classes = [] if options.vocab_only else checkpoint.config.texts("architectures")
     if pooling := pooling or assumed_pooling(family, config, classes, weights, reporter):
         family, description = without_head(family), description | {"pooling_type": u32(pooling)}

@@ -170,7 +170,7 @@ def _choose(tensor: Tensor, model: Model, mix: Mix, overrides: Overrides) -> Cho
 def _reason_to_keep(tensor: Tensor, preset: Preset, overrides: Overrides) -> str | None:
     if preset is COPY:
         return "copied"
-    if not is_quantizable(tensor):
+    if not is_quantizable(tensor) or tensor.name in overrides.kept:
         return "never quantized"
     if not can_decode(tensor.type):
         return _UNDECODABLE

@@ -20,6 +20,7 @@ class Overrides:
     embedding_type: TensorType | None = None
     leave_output: bool = False
     allow_requantize: bool = False
+    kept: frozenset[str] = frozenset()  # tensors that must stay as they are, though their names do not say so
     keys: Metadata = field(default_factory=Metadata)
 
 

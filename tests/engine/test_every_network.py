@@ -52,7 +52,7 @@ def network(case):
 
 def traced(network):
     """Each stage, with its input, its output and the input of each matrix, in their order of use."""
-    batch, weights, before = Batch.of(CHUNKS[:1], network.graph, CPU), Weights(network, CPU), {}
+    batch, weights, before = Batch.of(CHUNKS[:1], network, CPU), Weights(network, CPU), {}
     for stage in [*network.stages, network.head]:
         inputs = {}
         matmuls = Matmuls(

@@ -108,8 +108,8 @@ def test_multimodal_checkpoint_gives_its_text_model(
     randomise(model).eval().save_pretrained(folder, save_original_format=original_names)
     with torch.no_grad():
         expected = model(input_ids=torch.tensor([IDS])).logits[0].numpy()
-    file, said = convert(folder)
-    assert "Left out: the vision tower" in said
+    file, said = convert(folder, mmproj=False)
+    assert "Left out: the projector" in said
     assert_runs_as(expected, file, llama)
 
 

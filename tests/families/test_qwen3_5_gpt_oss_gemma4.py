@@ -128,12 +128,11 @@ def test_multimodal_checkpoint_gives_its_text_model(wrapper, llama, tmp_path):
     model = randomise(transformers.AutoModelForImageTextToText.from_config(config)).eval()
     gemma4.set_scales(model.state_dict())
     model.save_pretrained(folder, save_original_format=False)
-    in_memory_names = bytes_of(convert(folder)[0])
+    in_memory_names = bytes_of(convert(folder, mmproj=False)[0])
     model.save_pretrained(folder)
-    file, said = convert(folder)
+    file, said = convert(folder, mmproj=False)
     assert bytes_of(file) == in_memory_names
-    assert "Left out: the vision tower" in said
-    assert ("Left out: the audio tower" in said) == ("audio_config" in towers)
+    assert "Left out: the projector" in said
     assert_runs_as(model(input_ids=torch.tensor([IDS])).logits[0].detach().numpy(), file, llama)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ggufkit.api.errors import keyword_errors
-from ggufkit.convert.options import ConfigOptions
+from ggufkit.convert.options import ConfigOptions, Parts
 from ggufkit.imatrix.formats import DEFAULT_CHUNK_SIZE
 from ggufkit.pipeline.live_model import on_disk
 from ggufkit.pipeline.results import Evaluation, ImatrixFile, ModelFile, Verification
@@ -26,6 +26,8 @@ def convert_model(
     *,
     outtype: str = "auto",
     vocab_only: bool = False,
+    mmproj: bool | None = None,
+    mtp: bool | None = None,
     model_name: str | None = None,
     split_max_size: int | str | None = None,
     split_max_tensors: int | None = None,
@@ -43,24 +45,27 @@ def convert_model(
     """Write `model`, a checkpoint folder, Hub id or GGUF file, as f32, f16, bf16 or q8_0.
 
     "auto" is bf16 for a bfloat16 checkpoint and f16 for any other. `output` may be a folder.
+    A projector and a draft are written beside it. `mmproj` or `mtp` is True for that alone, or False.
     """
-    from ggufkit.pipeline.convert import execute, plan_convert
+    from ggufkit.pipeline.convert import execute, plan_convert, preview
     from ggufkit.quantize.plan.presets import PRESETS
 
     if outtype.lower() not in _OUTTYPES:
         hint = f"Choose one of {', '.join(_OUTTYPES)}. `gguf quantize` writes the smaller types."
         raise UsageError(f"Unknown output type {outtype!r}.", hint)
     preset = None if outtype.lower() == "auto" else PRESETS[outtype.upper()]
+    if (parts := Parts.of(mmproj, mtp)).required and vocab_only:
+        raise UsageError(f"--vocab-only and --{parts.required[0]} cannot be used together.")
     reporter, compute = Reporter(on_event), Compute.of(threads)
-    given = Source(model, tokenizer, revision, base, vocabulary, config, model_name, vocab_only)
+    given = Source(model, tokenizer, revision, base, vocabulary, config, model_name, vocab_only, parts)
     with on_disk(given, compute, reporter) as source:
         destination = Destination.of(
             output, [source.model], force, split_max_size, split_max_tensors, no_tensor_first_split
         )
         if dry_run:
-            return plan_convert(source, preset, destination, reporter)[0].describe(written=False)
+            return preview(plan_convert(source, preset, destination, reporter))
         with destination.checked():
-            return execute(plan_convert(source, preset, destination, reporter), compute, reporter)[0]
+            return execute(plan_convert(source, preset, destination, reporter), compute, reporter)
 
 
 @keyword_errors()

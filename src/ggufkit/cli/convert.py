@@ -26,6 +26,14 @@ def convert(
         str, option("TYPE", "f32, f16, bf16, q8_0, or auto for the checkpoint's 16-bit type.")
     ] = "auto",
     vocab_only: Annotated[bool, option("--vocab-only", "Write the vocabulary and no tensors.")] = False,
+    mmproj: Annotated[
+        bool | None,
+        option("--mmproj/--no-mmproj", "Write only the projector, or none. [default: beside the model]"),
+    ] = None,
+    mtp: Annotated[
+        bool | None,
+        option("--mtp/--no-mtp", "Write only the prediction layers, or none. [default: beside the model]"),
+    ] = None,
     model_name: options.ModelName = None,
     split_max_size: options.SplitMaxSize = None,
     split_max_tensors: options.SplitMaxTensors = None,
@@ -59,6 +67,8 @@ def convert(
             output,
             outtype=outtype,
             vocab_only=vocab_only,
+            mmproj=mmproj,
+            mtp=mtp,
             model_name=model_name,
             split_max_size=split_max_size,
             split_max_tensors=split_max_tensors,

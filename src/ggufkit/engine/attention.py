@@ -28,6 +28,16 @@ def attention_mask(queries: Tokens, keys: Tokens, key_count: int, causal: bool, 
     return mask[:, None]
 
 
+def with_bidirectional_spans(mask: Tensor | None, tokens: Tokens, window: int) -> Tensor:
+    """A causal layer's mask, in which a span's tokens also see the later ones of that span."""
+    distances = tokens.distances(tokens.positions.shape[1])[:, None]
+    seen = (distances >= 0) if mask is None else mask.clone()
+    for span in tokens.spans:
+        inside = slice(span.start, span.stop)
+        seen[..., inside, inside] = distances[..., inside, inside] < (window or tokens.longest)
+    return seen
+
+
 def attention(
     q: Tensor,
     k: Tensor,

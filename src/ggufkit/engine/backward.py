@@ -148,7 +148,7 @@ class Backward:
         self._batches = make_batches(network, chunks, machine)
         self._activations = ActivationStore(store, machine.device)
         self._weights = Weights(network, machine.device, low_precision=True)
-        self._is_embedding = network.model.purpose == "embedding"
+        self._is_embedding = network.model.purpose in ("embedding", "projector")
 
     @property
     def predictions(self) -> int:
@@ -223,6 +223,7 @@ class Backward:
             before = {name: _leaf(x.float()) for name, x in inputs.items()}
             matmuls = _Differentiated(self._weights, self._is_embedding)
             after = run_stage(stage, self._batches[index], before, matmuls)
+            later = {name: grad for name, grad in later.items() if after[name].requires_grad}  # not pixels
             torch.autograd.backward([after[name] for name in later], list(later.values()))
             passed = {name: x.grad for name, x in before.items() if x.grad is not None}
             if (hidden := passed.get(HIDDEN)) is not None:

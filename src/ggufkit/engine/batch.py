@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ggufkit.engine.device import Device
-from ggufkit.engine.graph import Graph
+from ggufkit.engine.network import Network
+from ggufkit.engine.spans import Span, mrope_positions, spans_of
 
 Chunks = Sequence[Sequence[int]]
 
@@ -27,6 +28,8 @@ class Tokens:
     counts: tuple[int, ...]  # each sequence's tokens, without padding
     unpadded: Tensor | None  # the flat indexes of what is not padding, if there is any
     has_padded_keys: bool
+    spans: tuple[Span, ...] = ()  # a chunk that has any is alone in its batch
+    mrope_positions: Tensor | None = None  # with spans, [1, tokens, 3]
 
     @classmethod
     def of(cls, sequences: Chunks, device: Device, to_come: int = 0) -> Self:
@@ -38,7 +41,11 @@ class Tokens:
         is_padded = min(counts) < width
         unpadded = device.upload((on_host.flatten() != PADDING).nonzero()[:, 0]) if is_padded else None
         positions, lengths = device.upload(on_host), device.upload(lengths + to_come).expand(ids.shape)
-        return cls(ids, positions, positions, lengths, width + to_come, counts, unpadded, is_padded)
+        tokens = cls(ids, positions, positions, lengths, width + to_come, counts, unpadded, is_padded)
+        if not (spans := spans_of(sequences[0])):
+            return tokens
+        axes = device.upload(torch.from_numpy(mrope_positions(width, spans)))[None]
+        return replace(tokens, spans=spans, mrope_positions=axes)
 
     def followed_by(self, ids: Tensor) -> Self:
         """One more token for each sequence, which attends to these in the KV cache."""
@@ -89,18 +96,23 @@ class Batch:
     use_cache: bool = False
 
     @classmethod
-    def of(cls, chunks: Chunks, graph: Graph, device: Device) -> Self:
-        return cls(tuple(Tokens.of(list(map(stack.tokens, chunks)), device) for stack in graph.stacks))
+    def of(cls, chunks: Chunks, network: Network, device: Device) -> Self:
+        parts = ([stack.tokens(chunk, network.hparams) for chunk in chunks] for stack in network.graph.stacks)
+        return cls(tuple(Tokens.of(part, device) for part in parts))
 
     def __len__(self) -> int:
         return len(self.stacks[0].counts)
 
 
 def batched(chunks: Chunks, tokens: int) -> list[Chunks]:
-    """Consecutive chunks in groups of at most so many tokens, padding included. A longer chunk is alone."""
+    """Consecutive chunks in groups of at most so many tokens, padding included.
+
+    A longer chunk is alone, and so is one with spans.
+    """
     groups: list[Chunks] = []
     for chunk in chunks:
-        if groups and (len(groups[-1]) + 1) * max(len(chunk), *map(len, groups[-1])) <= tokens:
+        may_join = groups and not (spans_of(chunk) or spans_of(groups[-1][0]))
+        if may_join and (len(groups[-1]) + 1) * max(len(chunk), *map(len, groups[-1])) <= tokens:
             groups[-1] = [*groups[-1], chunk]
         else:
             groups.append([chunk])

@@ -97,5 +97,5 @@ def estimate_seconds(
     weights = sum(t.row_length * outputs_per_token(network, [t]) for t in network.layer_matrices.values())
     attention = 2 * network.hparams.layers * network.hparams.q_dim
     operations = sum(2 * len(chunk) * (weights + attention * len(chunk)) for chunk in chunks)
-    operations /= len(network.graph.stacks)  # each token passes through one of them
+    operations /= sum(bool(stack.embed) for stack in network.graph.stacks)  # a token is in one of those
     return operations / (machine.flops(low_precision) * _SHARE_OF_TIME_IN_MATMULS)

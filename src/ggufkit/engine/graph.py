@@ -28,10 +28,15 @@ class Step:
     residual: bool = False
     eager_attention: bool = False
     when: Condition = lambda hparams: True
+    prefix: str = ""  # of its tensors' names, where that is not its layer's
 
     def only(self, when: Condition) -> Self:
         """This step in some layers only."""
         return replace(self, when=when)
+
+    def under(self, prefix: str) -> Self:
+        """This step with its tensors under a prefix such as `v.deepstack.{n}.`."""
+        return replace(self, prefix=prefix)
 
 
 def step(
@@ -55,15 +60,24 @@ def encoder_length(tokens: int) -> int:
 class Stack:
     """An encoder or a decoder. The steps of `layer` name their tensors without `prefix` and the number.
 
-    `tokens` picks its part of a chunk. `embed` is given their ids in place of hidden states.
+    `tokens` picks its part of a chunk. `embed` is given their ids in place of hidden states. Without it,
+    the stack goes on from the hidden states of the one before.
     """
 
-    embed: Step
+    embed: Step | None
     layer: tuple[Step, ...]
     final_norm: Step | None
     prefix: str = "blk"
     depth: Callable[[Hparams], int] = lambda hparams: hparams.layers
-    tokens: Callable[[Sequence[int]], Sequence[int]] = lambda chunk: chunk
+    tokens: Callable[[Sequence[int], Any], Sequence[int]] = lambda chunk, hparams: chunk
+
+    def prefix_of(self, step: Step) -> str:
+        """With `{n}` for the layer's number."""
+        return step.prefix or f"{self.prefix}.{{n}}."
+
+    @property
+    def numbered_prefixes(self) -> tuple[str, ...]:
+        return f"{self.prefix}.{{n}}.", *(step.prefix for step in self.layer if "{n}" in step.prefix)
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ class Rope:
     attention_factor: float
     beta_fast: float = YARN_BETA_FAST
     beta_slow: float = YARN_BETA_SLOW
+    axes: tuple[int, ...] = ()  # M-RoPE: whether each pair follows an image token's time, row or column
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ def real_key(name: str, default: float) -> float:
 class Hparams:
     """As one layer sees them. A family subclasses this for what llama.cpp fixes in its code."""
 
+    key_prefix = ""  # between the architecture and a key's name
     layers = count_key("block_count")
     context = count_key("context_length")
     hidden_size = count_key("embedding_length")
@@ -66,6 +68,7 @@ class Hparams:
     experts = count_key("expert_count", 0)
     experts_used = count_key("expert_used_count")
     logit_softcap = 0.0  # which means none
+    has_bidirectional_images = False  # an image's tokens attend to all of each other
     # What llama.cpp takes for a sliding window's keys where they are absent. With no period, no layer slides.
     default_period: int | None = None
     default_window: int | None = None
@@ -78,11 +81,11 @@ class Hparams:
         return type(self)(self.model, layer)
 
     def key(self, name: str) -> str:
-        return f"{self.model.architecture}.{name}"
+        return f"{self.model.architecture}.{self.key_prefix}{name}"
 
     def count(self, name: str, default: int | None = None) -> int:
         """A whole number, or this layer's item of an array. Without a default, it must be positive."""
-        number = self.model.hparam(name, default or 0, self.layer)
+        number = self.model.hparam(self.key_prefix + name, default or 0, self.layer)
         if default is None and number <= 0:
             raise GgufkitError(f"The key {self.key(name)} is missing or zero.")
         return number
@@ -95,6 +98,10 @@ class Hparams:
         if "tokenizer.ggml.tokens" not in self.model.metadata:
             return self.count("vocab_size")
         return len(self.model.metadata.array("tokenizer.ggml.tokens", ValueType.STRING))
+
+    @property
+    def rms_epsilon(self) -> float:
+        return self.real("attention.layer_norm_rms_epsilon")
 
     @property
     def kv_heads(self) -> int:

@@ -92,10 +92,11 @@ class Network:
 
     def _places(self) -> Iterator[tuple[Step, int, str, Hparams]]:
         for index, stack in enumerate(self.graph.stacks):
-            yield stack.embed, index, "", self.hparams
+            if stack.embed:
+                yield stack.embed, index, "", self.hparams
             for layer in map(self.hparams.at, range(stack.depth(self.hparams))):
-                prefix = f"{stack.prefix}.{layer.layer}."
-                yield from ((step, index, prefix, layer) for step in stack.layer if step.when(layer))
+                for step in (step for step in stack.layer if step.when(layer)):
+                    yield step, index, stack.prefix_of(step).format(n=layer.layer), layer
             if stack.final_norm:
                 yield stack.final_norm, index, "", self.hparams
 

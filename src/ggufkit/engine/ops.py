@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from ggufkit.engine.activations import HIDDEN, Activations
-from ggufkit.engine.attention import attention, attention_mask
+from ggufkit.engine.attention import attention, attention_mask, with_bidirectional_spans
 from ggufkit.engine.batch import PADDING, Batch, Tokens
 from ggufkit.engine.delta_rule import causal_conv1d, gated_delta_rule
 from ggufkit.engine.hparams import Hparams
+from ggufkit.engine.image_ops import ImageOps
 from ggufkit.engine.matmuls import Matmuls
 from ggufkit.engine.network import Stage
 from ggufkit.engine.rope import RopeType, rotate, rotations
@@ -51,6 +52,15 @@ class Ops:
         """This step, for the encoder's tokens."""
         return replace(self, tokens=self.batch.stacks[0])
 
+    @property
+    def merged(self) -> "Ops":
+        """This step of a tower, for the merged patches."""
+        return replace(self, tokens=self.batch.stacks[-1])
+
+    @property
+    def image(self) -> ImageOps:
+        return ImageOps(self)
+
     def has(self, name: str, suffix: str = ".weight") -> bool:
         return f"{self.prefix}{name}{suffix}" in self.weights
 
@@ -62,28 +72,39 @@ class Ops:
     def arange(self, count: int) -> Tensor:
         return torch.arange(count, device=self.weights.device.place)
 
-    def _add_bias(self, name: str, x: Tensor) -> Tensor:
+    def add_bias(self, name: str, x: Tensor) -> Tensor:
         return x + self.tensor(name, ".bias") if self.has(name, ".bias") else x
 
     def linear(self, name: str, x: Tensor) -> Tensor:
         rows = self.matmuls.linear(
             f"{self.prefix}{name}.weight", self.expert, self.tokens.unpad(x), self.tokens
         )
-        return self.tokens.pad(self._add_bias(name, rows))
+        return self.tokens.pad(self.add_bias(name, rows))
 
     def embed(self, name: str, ids: Tensor) -> Tensor:
         real = torch.cat(list(self.tokens.sequences(ids)))
         return self.tokens.pad(self.matmuls.embed(f"{self.prefix}{name}.weight", real, self.tokens))
 
+    def with_spans(self, x: Tensor, first_column: int = 0) -> Tensor:
+        """x with each span's rows in their places. Of wider rows it takes the columns from that one on."""
+        x = x.clone() if self.tokens.spans else x
+        for span in self.tokens.spans:
+            rows = torch.from_numpy(span.read()[:, first_column : first_column + x.shape[-1]])
+            x[0, span.start : span.stop] = self.weights.device.upload(rows)
+        return x
+
+    def concat(self, *parts: Tensor) -> Tensor:
+        return torch.cat(parts, dim=-1)
+
     def rms_norm(self, name: str | None, x: Tensor) -> Tensor:
         """Without a name, there is no learned scale."""
         mean_square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / x.shape[-1]
-        normed: Tensor = x * torch.rsqrt(mean_square + self.hparams.real("attention.layer_norm_rms_epsilon"))
+        normed: Tensor = x * torch.rsqrt(mean_square + self.hparams.rms_epsilon)
         return normed.mul_(self.tensor(name)) if name else normed
 
     def layer_norm(self, name: str, x: Tensor) -> Tensor:
         epsilon = self.hparams.real("attention.layer_norm_epsilon")
-        return self._add_bias(name, functional.layer_norm(x, x.shape[-1:], self.tensor(name), eps=epsilon))
+        return self.add_bias(name, functional.layer_norm(x, x.shape[-1:], self.tensor(name), eps=epsilon))
 
     def silu(self, x: Tensor) -> Tensor:
         """May overwrite x, which is the largest tensor of a layer."""
@@ -118,6 +139,10 @@ class Ops:
             (rope, length, name), lambda: rotations(rope, length, factors, weights.device)
         )
         turns = table[self.tokens.positions]
+        if rope.axes and (positions := self.tokens.mrope_positions) is not None:
+            turns = torch.stack(
+                [table[positions[..., axis], pair] for pair, axis in enumerate(rope.axes)], -1
+            )
         return [rotate(x, turns, kind) for x in heads]
 
     def attend(
@@ -130,14 +155,20 @@ class Ops:
         score_mod: Callable[[Tensor], Tensor] | None = None,
         sinks: Tensor | None = None,
         keys: Tokens | None = None,
+        windows: Tensor | None = None,
     ) -> Tensor:
         """Attention within the layer's window, as [batch, tokens, heads × head dim].
 
-        A causal layer keeps what it declares in the KV cache. `keys` are for cross-attention.
+        A causal layer keeps what it declares in the KV cache. `keys` are for cross-attention. `windows`
+        numbers each patch of a tile, which then attends only to those with its own number.
         """
         if causal and self.hparams.cache.kv_dim:
             k, v = self._cached("keys", k), self._cached("values", v)
         mask = attention_mask(self.tokens, keys or self.tokens, k.shape[1], causal, self.hparams.window)
+        if windows is not None:
+            mask = windows[:, None] == windows
+        elif self.tokens.spans and self.hparams.has_bidirectional_images:
+            mask = with_bidirectional_spans(mask, self.tokens, self.hparams.window)
         return attention(q, k, v, self.hparams.attention_scale, mask, causal, score_mod, sinks).flatten(2)
 
     def shared_kv(self, layer: int) -> tuple[Tensor, Tensor]:

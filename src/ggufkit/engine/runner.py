@@ -41,7 +41,7 @@ class Observer(Protocol):
 
 def make_batches(network: Network, chunks: Chunks, machine: Machine) -> list[Batch]:
     device, groups = machine.device, batched(chunks, batch_tokens(network, chunks, machine.device))
-    return [device.retrying(partial(Batch.of, group, network.graph, device)) for group in groups]
+    return [device.retrying(partial(Batch.of, group, network, device)) for group in groups]
 
 
 def run_head(network: Network, hidden: Tensor, matmuls: Matmuls) -> Tensor:

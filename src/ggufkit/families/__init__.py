@@ -7,6 +7,7 @@ import pkgutil
 from dataclasses import replace
 from functools import cache
 from importlib import import_module
+from typing import TypeVar
 
 from ggufkit.engine.network import Network
 from ggufkit.families.config.rope_conflicts import refuse_rope_conflicts
@@ -15,14 +16,25 @@ from ggufkit.format.model import Model
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.sources.config import WITH_LLAMA_CPP, Config
 
+Spec = TypeVar("Spec")
+
 _TIED = "tie_word_embeddings"
+# Their text model is built from its model_type, whatever class its config names.
+_NESTS_ANY_CLASS = ("idefics3", "smolvlm")
+
+
+def declared_in(package: str, kind: type[Spec]) -> list[Spec]:
+    """Each once, though modules import each other's."""
+    names = (
+        module.name for module in pkgutil.iter_modules(import_module(package).__path__) if not module.ispkg
+    )
+    values = (value for name in names for value in vars(import_module(f"{package}.{name}")).values())
+    return list({id(value): value for value in values if isinstance(value, kind)}.values())
 
 
 @cache
 def all_families() -> tuple[Family, ...]:
-    modules = (import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__))
-    declared = (value for module in modules for value in vars(module).values() if isinstance(value, Family))
-    return tuple({family.model_type: family for family in declared}.values())
+    return tuple(declared_in(__name__, Family))
 
 
 def family_of_config(config: Config) -> tuple[Family, Config]:
@@ -37,6 +49,8 @@ def family_of_config(config: Config) -> tuple[Family, Config]:
         candidates, text = [config], config
     for candidate in candidates:
         classes, model_type = candidate.texts("architectures"), candidate.text("model_type", "")
+        if candidate is not config and config.text("model_type", "") in _NESTS_ANY_CLASS:
+            classes = []
         for family in all_families():
             if set(classes) & set(family.classes) or (
                 not classes and model_type in (family.model_type, *family.other_model_types)
@@ -62,7 +76,12 @@ def known_family(model: Model) -> Family | None:
 
 
 def network_of(model: Model) -> Network:
-    return family_of_model(model).network(model)
+    """A projector's is that of its vision tower."""
+    if model.purpose != "projector":
+        return family_of_model(model).network(model)
+    from ggufkit.families.projectors import vision_tower
+
+    return vision_tower(model).network(model)
 
 
 def family_of_model(model: Model) -> Family:

@@ -129,7 +129,7 @@ def softcap(x: Tensor, cap: float) -> Tensor:
 
 @step()
 def embed(m: Ops, ids: Tensor) -> Tensor:
-    return m.embed("token_embd", ids) * math.sqrt(m.hparams.hidden_size)
+    return m.with_spans(m.embed("token_embd", ids) * math.sqrt(m.hparams.hidden_size))
 
 
 @step("attn_q attn_k attn_v", "attn_output", eager_attention=True)

@@ -82,24 +82,19 @@ class Description:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Family:
-    architecture: str  # in GGUF
-    model_type: str  # in config.json
-    classes: tuple[str, ...]
+class ModelSpec:
+    """What a text model's family and a tower have in common."""
+
     weights: Mapping[str, Weight]
-    describe: Callable[[Config, Reporter], Description]
     graph: Graph
     hparams: type[Hparams] = Hparams
-    other_model_types: tuple[str, ...] = ()
     config_defaults: Mapping[str, Any] = field(default_factory=dict)  # transformers' own
     body_prefix: str = "model."  # which a checkpoint saved without its head lacks
     buffers: tuple[str, ...] = ()  # patterns of stored tensors that are not weights, or only repeat one
     left_out: Mapping[str, str] = field(default_factory=dict)  # patterns of weights to drop, and their names
-    only_embeds: bool = False  # an encoder, which has no head to generate with
-    config_keys: str = ""  # the fields of stock configs, beyond the usual ones and those with defaults
 
     def variant(self, **changes: Any) -> Self:
-        """A family that differs from this one in those fields. Its `config_defaults` add to these."""
+        """One that differs from this one in those fields. Its `config_defaults` add to these."""
         defaults = {**self.config_defaults, **changes.pop("config_defaults", {})}
         return replace(self, config_defaults=defaults, **changes)
 
@@ -118,12 +113,13 @@ class Family:
             if "{n}" not in name and weight.when(hparams):
                 yield name, weight, hparams
         for stack in self.graph.stacks:
+            prefixes = stack.numbered_prefixes
             for layer in map(hparams.at, range(stack.depth(hparams))):
                 for name, weight in self.weights.items():
-                    if name.startswith(f"{stack.prefix}.{{n}}.") and weight.when(layer):
+                    if name.startswith(prefixes) and weight.when(layer):
                         yield name.format(n=layer.layer), weight, layer
 
-    def tensor_problems(self, model: Model) -> list[str]:
+    def tensor_problems(self, model: Model, allow_extra: bool = False) -> list[str]:
         """The missing, misshapen and extra tensors of a GGUF model, any of which stops llama.cpp."""
         missing, misshapen, extra = [], [], dict(model.tensors)
         for name, weight, hparams in self.table(self.hparams(model)):
@@ -134,6 +130,17 @@ class Family:
         problems = [problem for problem in misshapen if problem][:5]
         if missing:
             problems.append(f"missing tensors: {listing(missing)}")
-        if extra:
-            problems.append(f"tensors that {self.architecture} does not have: {listing(list(extra))}")
+        if extra and not allow_extra:
+            problems.append(f"tensors that {model.architecture} does not have: {listing(list(extra))}")
         return problems
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family(ModelSpec):
+    architecture: str  # in GGUF
+    model_type: str  # in config.json
+    classes: tuple[str, ...]
+    describe: Callable[[Config, Reporter], Description]
+    other_model_types: tuple[str, ...] = ()
+    only_embeds: bool = False  # an encoder, which has no head to generate with
+    config_keys: str = ""  # the fields of stock configs, beyond the usual ones and those with defaults

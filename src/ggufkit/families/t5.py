@@ -221,7 +221,7 @@ ENCODER = Stack(
     (self_attention, feed_forward),
     encoder_norm,
     "enc.blk",
-    tokens=lambda chunk: chunk[: encoder_length(len(chunk))],
+    tokens=lambda chunk, hparams: chunk[: encoder_length(len(chunk))],
 )
 DECODER = Stack(
     embed,
@@ -229,7 +229,7 @@ DECODER = Stack(
     decoder_norm,
     "dec.blk",
     depth=lambda hparams: hparams.count("decoder_block_count", hparams.layers),
-    tokens=lambda chunk: chunk[encoder_length(len(chunk)) :],
+    tokens=lambda chunk, hparams: chunk[encoder_length(len(chunk)) :],
 )
 
 T5 = Family(

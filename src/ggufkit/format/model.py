@@ -22,7 +22,7 @@ __all__ = ["Model", "Tensor", "TensorInfo", "TensorType"]
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
-Purpose = Literal["decoder", "encoder-decoder", "embedding", "reranker", "adapter"]
+Purpose = Literal["decoder", "encoder-decoder", "embedding", "reranker", "adapter", "projector"]
 
 # (values, bytes) of one block. The gguf package still has Q8_1's old size, with float32 scales.
 BLOCK_SIZES = GGML_QUANT_SIZES | {TensorType.Q8_1: (32, 36)}
@@ -183,6 +183,8 @@ class Model:
         if (kind := self.metadata.get("general.type")) and kind.plain() == "adapter":
             return "adapter"
         prefix = self.metadata["general.architecture"].data if "general.architecture" in self.metadata else ""
+        if prefix == "clip":
+            return "projector"
         if f"{prefix}.decoder_start_token_id" in self.metadata or prefix == "t5":
             return "encoder-decoder"
         pooling, causal = (

@@ -1,54 +1,79 @@
 """Converting a checkpoint: writing each of its parts with one type for every matrix."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ggufkit.convert.options import MMPROJ, TEXT
 from ggufkit.format.metadata import Metadata
-from ggufkit.format.model import Model, TensorType
-from ggufkit.pipeline.outputs import OutputJob, write_outputs
+from ggufkit.format.model import Model
+from ggufkit.pipeline.other_files import output_alone, output_beside, plan_projector, sixteen_bit
+from ggufkit.pipeline.outputs import OutputJob, describe_set, write_outputs
 from ggufkit.pipeline.preflight import check_before_writing
 from ggufkit.pipeline.results import ModelFile
 from ggufkit.pipeline.shards import report_split, require_room_for_keys
 from ggufkit.pipeline.source import open_parts
 from ggufkit.pipeline.specs import Compute, Destination, Source
 from ggufkit.pipeline.target import Target
-from ggufkit.quantize.plan.file_plan import plan_file, report_fallbacks
+from ggufkit.quantize.plan.file_plan import FilePlan, plan_file, report_fallbacks
 from ggufkit.quantize.plan.overrides import Overrides
-from ggufkit.quantize.plan.presets import PRESETS, Preset
+from ggufkit.quantize.plan.presets import Preset
+from ggufkit.runtime.errors import UsageError
 from ggufkit.runtime.progress import Reporter
+from ggufkit.storage.output import OutputSet
 
 
 def plan_convert(
     source: Source, preset: Preset | None, destination: Destination, reporter: Reporter
 ) -> list[OutputJob]:
-    """Without a preset, a part takes the 16-bit type that it is stored in."""
-    parts = open_parts(source, reporter).values()
-    return [_plan_part(part, source, preset or _sixteen_bit(part), destination, reporter) for part in parts]
+    """The text model comes first. Without a preset, a part takes the 16-bit type that it is stored in."""
+    parts, jobs = open_parts(source, reporter), []
+    if TEXT in source.parts.names:
+        jobs.append(_plan_text(parts[TEXT], source, preset, destination, reporter))
+    elif len(source.parts.names) > 1 and not destination.is_folder:
+        raise UsageError("--mmproj and --mtp write a file each.", "Give a folder with -o.")
+    for name in (name for name in source.parts.names if name != TEXT and name in parts):
+        part, is_beside = parts[name], TEXT in source.parts.names
+        # A projector is quantized only where that was asked for it.
+        own = None if name == MMPROJ and is_beside and preset and preset.is_quantized else preset
+        plan = _plan_file(part, own, reporter)
+        if is_beside:
+            output = output_beside(name, part, plan.preset.name, jobs[0].output)
+        else:
+            output = output_alone(name, part, plan.preset.name, destination)
+        jobs.append(OutputJob(part, Target(plan.preset), plan, output))
+    return jobs
 
 
-def execute(jobs: Sequence[OutputJob], compute: Compute, reporter: Reporter) -> list[ModelFile]:
+def preview(jobs: Sequence[OutputJob]) -> ModelFile:
+    return describe_set(jobs[0], jobs[1:], written=False)
+
+
+def execute(jobs: Sequence[OutputJob], compute: Compute, reporter: Reporter) -> ModelFile:
     for job in jobs:
         job.require_writable()
-    for job in jobs:
-        write_outputs([job], {}, compute.threads, reporter, "Converting")
-    return [job.describe(written=True) for job in jobs]
+    with OutputSet() as together:
+        for job in reversed(jobs):  # the small ones first, since an earlier file may be in their way
+            write_outputs([job.joining(together)], {}, compute.threads, reporter, "Converting")
+        together.publish()
+    return describe_set(jobs[0], jobs[1:], written=True, kept=together.kept)
 
 
-def _plan_part(
-    part: Model, source: Source, preset: Preset, destination: Destination, reporter: Reporter
+def _plan_text(
+    part: Model, source: Source, preset: Preset | None, destination: Destination, reporter: Reporter
 ) -> OutputJob:
     part = check_before_writing(part, source.vocabulary, Metadata(), reporter)
-    plan = replace(plan_file(part, preset, Overrides(pure=True), False, reporter), split=destination.split)
+    plan = replace(_plan_file(part, preset, reporter), split=destination.split)
     require_room_for_keys(plan.layout)
-    report_fallbacks([plan], reporter)
-    output = destination.output_for(part, "vocab" if source.vocab_only else preset.name)
+    if part.purpose == "projector":
+        output = output_alone(MMPROJ, part, plan.preset.name, destination)
+    else:
+        output = destination.output_for(part, "vocab" if source.vocab_only else plan.preset.name)
     report_split(plan.layout, output, reporter)
-    return OutputJob(part, Target(preset), plan, output)
+    return OutputJob(part, Target(plan.preset), plan, output)
 
 
-def _sixteen_bit(part: Model) -> Preset:
-    weights: Counter[TensorType] = Counter()
-    for tensor in part.tensors.values():
-        weights[tensor.type] += tensor.weight_count
-    return PRESETS["BF16" if weights[TensorType.BF16] > weights[TensorType.F16] else "F16"]
+def _plan_file(part: Model, preset: Preset | None, reporter: Reporter) -> FilePlan:
+    planner = plan_projector if part.purpose == "projector" else plan_file
+    plan = planner(part, preset or sixteen_bit(part), Overrides(pure=True), False, reporter)
+    report_fallbacks([plan], reporter)
+    return plan

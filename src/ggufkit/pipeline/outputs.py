@@ -1,7 +1,8 @@
 """The models that a job will write: their names, their shards, and writing them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from ggufkit.format.model import Model, bits_per_weight
 from ggufkit.format.shards import check_output
@@ -12,7 +13,7 @@ from ggufkit.quantize.plan.file_plan import FilePlan
 from ggufkit.quantize.writing import Importance, write_plans
 from ggufkit.runtime.errors import listing
 from ggufkit.runtime.progress import Reporter
-from ggufkit.storage.output import Output
+from ggufkit.storage.output import Output, OutputSet
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,9 @@ class OutputJob:
     def require_writable(self) -> None:
         check_output(self.output, self.plan.split, self.max_size)
 
+    def joining(self, together: OutputSet) -> "OutputJob":
+        return replace(self, output=replace(self.output, member_of=together))
+
     def describe(self, *, written: bool) -> ModelFile:
         plan, shards = self.plan, describe_shards(self.plan.layout, self.output.path)
         tensors = [choice.target for choice in plan.choices]
@@ -54,6 +58,16 @@ class OutputJob:
             shards=shards,
             check=self.check,
         )
+
+
+def describe_set(
+    job: OutputJob, others: Sequence[OutputJob], *, written: bool, kept: Collection[Path] = ()
+) -> ModelFile:
+    """A model with the files beside it. Those in `kept` were there already."""
+    first, *rest = (
+        each.describe(written=written and each.output.path not in kept) for each in (job, *others)
+    )
+    return replace(first, other_files=tuple(rest))
 
 
 def write_outputs(

@@ -88,6 +88,7 @@ class ModelFile:
     shards: tuple[Shard, ...]
     estimate: Estimate | None = None  # after a dry run of quantizing
     check: QualityCheck | None = None  # after writing for a target size or at best effort
+    other_files: tuple["ModelFile", ...] = ()  # its projector and draft; a kept one is not `written`
 
 
 @dataclass(frozen=True)

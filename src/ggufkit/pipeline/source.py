@@ -21,6 +21,10 @@ def open_parts(source: Source, reporter: Reporter) -> dict[str, Model]:
     """By name. A GGUF file is one part, the text model."""
     found = locate(source.model, reporter, source.revision)
     if not isinstance(found, Repository):
+        if source.parts.required:
+            raise UsageError(
+                f"--{source.parts.required[0]} applies to checkpoints, and {found} is a GGUF file."
+            )
         return {TEXT: _open_gguf(found, source)}
 
     from ggufkit.convert import parts  # imports every family
@@ -29,7 +33,7 @@ def open_parts(source: Source, reporter: Reporter) -> dict[str, Model]:
     # A model's own code cannot change what its vocabulary is.
     config = source.config or ConfigOptions(ignore_custom_code=source.vocab_only)
     vocabulary = source.vocabulary or VocabOptions()
-    options = ConvertOptions(source.model_name, source.vocab_only, vocabulary, config)
+    options = ConvertOptions(source.model_name, source.vocab_only, vocabulary, config, source.parts)
     opened = parts.open_parts(read_checkpoint(found, source.base), options, reporter)
     return_freed_memory()  # reading a large tokenizer leaves hundreds of megabytes of it
     return opened

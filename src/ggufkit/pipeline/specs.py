@@ -4,12 +4,12 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
-from ggufkit.convert.options import ConfigOptions
+from ggufkit.convert.options import ConfigOptions, Parts
 from ggufkit.corpus.options import Columns
 from ggufkit.corpus.replay import Replay
 from ggufkit.format.model import Model
@@ -43,6 +43,7 @@ class Source:
     config: ConfigOptions | None = None
     model_name: str | None = None
     vocab_only: bool = False
+    parts: Parts = field(default_factory=Parts)
 
 
 @dataclass(frozen=True)
@@ -121,14 +122,14 @@ class Destination:
     def output_for(self, model: Model | None, label: str, suffix: str = ".gguf") -> Output:
         """`label` ends a default name, and fills convert_hf_to_gguf.py's {ftype} in a given one."""
         if self.is_folder:
-            path = self.path / (f"{_stem(model)}-{label}{suffix}" if model else f"{label}{suffix}")
+            path = self.path / (f"{model_stem(model)}-{label}{suffix}" if model else f"{label}{suffix}")
         else:
             name = re.sub(r"\{(ftype|outtype|)\}", label.lower(), self.path.name)
             path = self.path.with_name(re.sub(r"\{(FTYPE|OUTTYPE)\}", label.upper(), name))
         return Output(path, [*self.inputs, *(model.files if model else ())], self.force)
 
 
-def _stem(model: Model) -> str:
+def model_stem(model: Model) -> str:
     """The model's name and size, by the GGUF naming convention. Metadata cannot add a folder or an option."""
     name = model.metadata.scalar("general.name", str, "") or (model.files[0].stem if model.files else "")
     size = model.metadata.scalar("general.size_label", str, "")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from ggufkit.format.model import Tensor
@@ -68,6 +69,10 @@ class Checkpoint:
 
     def weights(self) -> dict[str, Tensor]:
         """Download and open the weights. Shapes are in GGUF order, and rows are read on demand."""
+        return dict(self._weights)
+
+    @cached_property
+    def _weights(self) -> dict[str, Tensor]:
         quantization = self._quantization()
         if self.adapter:
             _ = self.adapter.weights  # it is small, so its faults are found before the base is downloaded

@@ -1,11 +1,12 @@
 """Outputs that appear whole or not at all."""
 
+import filecmp
 import os
 import shutil
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from io import FileIO
 from pathlib import Path
 
@@ -23,18 +24,24 @@ class Output:
     """A path to write, with the files that writing it must not destroy.
 
     `before_rename` is given the temporary file for each final path, once all are whole and checked.
+    With `keeps_identical`, a file that is there is in the way only if it has other bytes.
     """
 
     path: Path
     inputs: Sequence[Path] = ()
     overwrite: bool = False
     before_rename: Callable[[Mapping[Path, Path]], None] | None = None
+    keeps_identical: bool = False
+    member_of: "OutputSet | None" = None
 
     def check(self, size: int = 0) -> None:
         """Raise now for whatever would stop a file of `size` bytes at the end of the work."""
         with file_errors("write", self.path):
             clear_abandoned(folder := self.path.resolve().parent)
-            self.check_replaceable()
+            may_be_identical = (
+                self.keeps_identical and self.path.is_file() and size in (0, self.path.stat().st_size)
+            )
+            replace(self, overwrite=self.overwrite or may_be_identical).check_replaceable()
             if os.name == "nt" and self.path.exists():
                 self.path.open("r+b").close()  # a file that another program has open cannot be replaced there
             if not folder.is_dir():
@@ -53,6 +60,11 @@ class Output:
             raise GgufkitError(f"The output {self.path} is also an input.", rename)
         if not self.path.is_file():
             raise GgufkitError(f"The output {self.path} is not a regular file.", rename)
+        if self.keeps_identical and not self.overwrite:
+            raise GgufkitError(
+                f"{self.path} already exists, and differs from the one that this run writes.",
+                "Pass --force to replace it, or -o for another folder.",
+            )
         if not self.overwrite:
             raise GgufkitError(
                 f"{self.path} already exists.", "Pass --force to replace it, or -o for another name."
@@ -113,42 +125,91 @@ class PendingFile:
         self._file.close()
 
 
-class PendingFiles(ExitStack):
+class PendingFiles(AbstractContextManager["PendingFiles"]):
     """Temporary files for outputs in one folder. They take their names on `commit`, or are removed."""
 
     def __init__(self, *outputs: Output) -> None:
-        super().__init__()
-        self._first = outputs[0].path
+        self._first = outputs[0]
         # A single file is written through a link. A set's shards must stay together.
-        self._targets = [self._first.resolve()] if len(outputs) == 1 else [output.path for output in outputs]
+        self._targets = [self._first.path.resolve()] if len(outputs) == 1 else [each.path for each in outputs]
+        self._find_stale: Callable[[], Sequence[Output]] = tuple
         self.files: list[PendingFile] = []
-        with ExitStack() as cleanup, file_errors("write", self._first):
-            self._staging = cleanup.enter_context(Staging(self._targets[0].absolute().parent))
+        with ExitStack() as cleanup, file_errors("write", self._first.path):
+            self.staging = cleanup.enter_context(Staging(self._targets[0].absolute().parent))
             for index, output in enumerate(outputs):
-                self.files.append(PendingFile(output, self._staging.path / str(index), index < _OPEN_FILES))
+                self.files.append(PendingFile(output, self.staging.path / str(index), index < _OPEN_FILES))
                 cleanup.callback(self.files[-1].close)
-            self.enter_context(cleanup.pop_all())
+            self._cleanup = cleanup.pop_all()
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._cleanup.close()
 
     def commit(self, find_stale: Callable[[], Sequence[Output]] = tuple) -> None:
-        """`find_stale` gives the other files that these replace."""
-
-        def checked_stale() -> list[Path]:
-            stale = find_stale()
-            for output in (*(file.output for file in self.files), *stale):
-                output.check_replaceable()
-            # A link may have led the file to another folder, where it replaces nothing else.
-            return [output.path for output in stale if output.path.parent.samefile(self._staging.path.parent)]
-
-        with file_errors("write", self._first):
+        """`find_stale` gives the other files that these replace. The member of a set waits for the rest."""
+        first, together, self._find_stale = self._first, self._first.member_of, find_stale
+        with file_errors("write", first.path):
             replaces = find_stale() or any(target.exists() for target in self._targets)
             for file in self.files:
                 if replaces:  # a power cut after the rename must not leave less than was there
                     file.flush_to_disk()
                 file.close()
-            if record := self.files[0].output.before_rename:
-                record({file.output.path: file.path for file in self.files})
-            names = {file.path: target.name for file, target in zip(self.files, self._targets, strict=True)}
-            self._staging.publish(names, checked_stale)
+            if first.before_rename:
+                first.before_rename({file.output.path: file.path for file in self.files})
+            if (
+                first.keeps_identical
+                and first.path.is_file()
+                and filecmp.cmp(first.path, self.files[0].path, False)
+            ):
+                if together:
+                    together.kept.add(first.path)
+            elif together:
+                self.checked_stale()
+                together.waiting.append(self)
+                together.enter_context(self._cleanup.pop_all())
+            else:
+                self.staging.publish(self.names, self.checked_stale)
+
+    @property
+    def names(self) -> dict[Path, str]:
+        return {file.path: target.name for file, target in zip(self.files, self._targets, strict=True)}
+
+    def checked_stale(self) -> list[Path]:
+        stale = self._find_stale()
+        for output in (*(file.output for file in self.files), *stale):
+            output.check_replaceable()
+        # A link may have led the file to another folder, where it replaces nothing else.
+        return [output.path for output in stale if output.path.parent.samefile(self.staging.path.parent)]
+
+
+class OutputSet(ExitStack):
+    """Outputs that are written one after another, and take their names together or not at all."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.waiting: list[PendingFiles] = []
+        self.kept: set[Path] = set()  # those that were there already, with the same bytes
+
+    def publish(self) -> None:
+        """All that have been committed so far. Only a link can have led some to another folder."""
+        by_folder: dict[Path, list[PendingFiles]] = {}
+        while self.waiting:
+            pending = self.waiting.pop()
+            by_folder.setdefault(pending.staging.path.parent.resolve(), []).append(pending)
+        for folder, members in by_folder.items():
+            with file_errors("write in", folder):
+                _publish_together(members)
+
+
+def _publish_together(members: Sequence[PendingFiles]) -> None:
+    """From one staging folder, whose journal lets the next run finish the renames after a kill."""
+    staging, names = members[0].staging, {}
+    for index, member in enumerate(members):
+        for path, name in member.names.items():
+            names[path.replace(staging.path / f"{index}-{path.name}")] = name
+    staging.publish(names, lambda: [path for member in members for path in member.checked_stale()])
 
 
 def write_whole(output: Output, data: bytes, check: Callable[[Path], None] = lambda written: None) -> None:

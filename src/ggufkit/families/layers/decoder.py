@@ -109,7 +109,7 @@ def ignoring_window(description: Description, config: Config, slides: bool = Tru
 
 @step()
 def embed(m: Ops, ids: Tensor) -> Tensor:
-    return m.embed("token_embd", ids)
+    return m.with_spans(m.embed("token_embd", ids))
 
 
 def glu(m: Ops, activation: Callable[[Tensor], Tensor], x: Tensor, suffix: str = "") -> Tensor:

@@ -1,0 +1,92 @@
+"""What a tower declares."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from ggufkit.engine.hparams import Hparams, count_key
+from ggufkit.families.spec import Description, ModelSpec
+from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.progress import Reporter
+from ggufkit.sources.config import Config
+
+Modality = Literal["vision", "audio"]
+MODALITIES: tuple[Modality, ...] = ("vision", "audio")
+Size = tuple[int, int]  # width and height, in pixels
+
+
+class TowerHparams(Hparams):
+    projection_dim = count_key("projection_dim")  # the text model's hidden size
+
+    @property
+    def rms_epsilon(self) -> float:
+        return self.real("attention.layer_norm_epsilon")
+
+    @property
+    def vocab_size(self) -> int:
+        """The values that it gives for each token."""
+        return self.projection_dim
+
+
+class VisionHparams(TowerHparams):
+    key_prefix = "vision."
+    image_size = count_key("image_size")
+    patch_size = count_key("patch_size")
+    merge_size = count_key("projector.scale_factor", 1)  # the side of the square of patches in one token
+
+    @property
+    def merged_size(self) -> int:
+        return self.hidden_size * self.merge_size**2
+
+    def channels(self, name: str) -> np.ndarray:
+        """`image_mean` or `image_std`."""
+        value = self.model.metadata.get(self.key(name))
+        if value is None or np.shape(value.data) != (3,):
+            raise GgufkitError(f"The key {self.key(name)} is missing, or is not three numbers.")
+        return np.asarray(value.data, np.float32)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """What the tower takes at once: the image resized to `size`, or the part `box` of that.
+
+    `before` and `after` are the text that llama.cpp puts around its embeddings.
+    """
+
+    size: Size
+    before: str = ""
+    after: str = ""
+    box: tuple[int, int, int, int] | None = None  # left, top, right and bottom
+
+    @property
+    def extent(self) -> Size:
+        return (self.box[2] - self.box[0], self.box[3] - self.box[1]) if self.box else self.size
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A checkpoint's settings for one tower, with transformers' defaults."""
+
+    model: Config  # the whole of config.json
+    tower: Config  # its vision_config or audio_config
+    processor: Config  # those of the image processor or the feature extractor
+    text_hidden_size: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tower(ModelSpec):
+    """`describe` gives keys under `clip.vision.` or `clip.audio.`, and `tiles` cuts an image of some size."""
+
+    projector_type: str  # in GGUF
+    model_types: tuple[str, ...]  # in config.json, as "llava", or as "llava/pixtral" with the tower's own
+    describe: Callable[[Settings, Reporter], Description]
+    modality: Modality = "vision"
+    tiles: Callable[[Any, Size], list[Tile]] | None = None
+    row_break: str = ""  # a token that stands between the rows of a tile's embeddings
+    processor_defaults: Mapping[str, Any] = field(default_factory=dict)  # transformers' own
+    published_processor: Mapping[str, Any] = field(default_factory=dict)  # for a checkpoint that has none
+
+    def fits(self, model_type: str, tower_type: str) -> bool:
+        return model_type in self.model_types or f"{model_type}/{tower_type}" in self.model_types

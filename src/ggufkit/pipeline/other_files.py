@@ -1,0 +1,54 @@
+"""The files that go beside a text model: their types and their names."""
+
+import re
+from collections import Counter
+from dataclasses import replace
+
+from ggufkit.convert.options import MMPROJ, MTP
+from ggufkit.families.projectors import towers_of_model
+from ggufkit.format.model import Model, TensorType
+from ggufkit.pipeline.specs import Destination, model_stem
+from ggufkit.quantize.plan.file_plan import FilePlan, plan_file
+from ggufkit.quantize.plan.overrides import Overrides
+from ggufkit.quantize.plan.presets import PRESETS, Preset
+from ggufkit.runtime.progress import Reporter
+from ggufkit.storage.output import Output
+
+
+def sixteen_bit(part: Model) -> Preset:
+    """The one that it is stored in, since some models overflow F16."""
+    weights: Counter[TensorType] = Counter()
+    for tensor in part.tensors.values():
+        weights[tensor.type] += tensor.weight_count
+    return PRESETS["BF16" if weights[TensorType.BF16] > weights[TensorType.F16] else "F16"]
+
+
+def plan_projector(
+    projector: Model, preset: Preset, overrides: Overrides, has_imatrix: bool, reporter: Reporter
+) -> FilePlan:
+    """Its matrices take the preset's base type. llama.cpp reads a tower's other tensors as F32."""
+    roles = (
+        each
+        for tower in towers_of_model(projector).values()
+        for each in tower.network(projector).roles.items()
+    )
+    kept = frozenset(name for name, role in roles if not role.is_quantized)
+    return plan_file(
+        projector, preset, replace(overrides, pure=not overrides.rules, kept=kept), has_imatrix, reporter
+    )
+
+
+def output_beside(name: str, part: Model, label: str, text: Output) -> Output:
+    """A draft belongs to one file, and takes its name. A projector serves every type of its model.
+
+    One that is there already stays, if it is the same.
+    """
+    file = f"{MTP}-{text.path.name}" if name == MTP else f"{MMPROJ}-{model_stem(part)}-{label}.gguf"
+    file = re.sub(r"(\.gguf)?\Z", ".gguf", file, count=1, flags=re.I)
+    return replace(text, path=text.path.with_name(file), keeps_identical=True)
+
+
+def output_alone(name: str, part: Model, label: str, destination: Destination) -> Output:
+    """For a part that is written without its text model. A name that the user gave stands as it is."""
+    output = destination.output_for(part, label)
+    return output_beside(name, part, label, output) if destination.is_folder else output
