@@ -69,7 +69,7 @@ def converted(request, tmp_path_factory):
     file = ggufkit.convert_model(checkpoint, folder, outtype="f32")
     [projector] = [other.path for other in file.other_files if other.purpose == "projector"]
     reference = transformers.AutoModelForImageTextToText.from_pretrained(checkpoint, dtype=torch.float32)
-    inputs = image_inputs(checkpoint, picture(*case.size))
+    inputs = image_inputs(checkpoint, case.seen(picture(*case.size)))
     with torch.no_grad():
         expected = case.features(reference, inputs).numpy()
     return Converted(case, checkpoint, file.path, projector, reference, inputs, expected)

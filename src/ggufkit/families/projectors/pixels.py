@@ -1,17 +1,33 @@
 """An image's tiles as chunks for its tower, and their embeddings as part of a prompt."""
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ggufkit.engine.spans import Grid, Span, SpannedChunk
-from ggufkit.families.projectors.spec import Tile, Tower, VisionHparams
+from ggufkit.families.projectors.spec import Size, Tile, Tower, VisionHparams
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 Read = Callable[[], np.ndarray]
+
+
+def smart_resize(size: Size, side: int, min_tokens: int, max_tokens: int) -> Size:
+    """The size that llama.cpp gives an image, in whole tokens of `side` pixels."""
+    width, height = (max(1, math.floor(length / side + 0.5)) for length in size)
+    if width * height > max_tokens:
+        width, height = (max(1, math.floor(math.sqrt(max_tokens * a / b))) for a, b in (size, size[::-1]))
+    elif width * height < min_tokens:
+        width, height = (math.ceil(math.sqrt(min_tokens * a / b)) for a, b in (size, size[::-1]))
+    return width * side, height * side
+
+
+def _fitted(size: Size, within: Size) -> Size:
+    scale = min(within[0] / size[0], within[1] / size[1])
+    return min(math.ceil(size[0] * scale), within[0]), min(math.ceil(size[1] * scale), within[1])
 
 
 def patch_grid(tile: Tile, hparams: VisionHparams) -> Grid:
@@ -21,17 +37,23 @@ def patch_grid(tile: Tile, hparams: VisionHparams) -> Grid:
 
 def tile_chunk(tile: Tile, hparams: VisionHparams, image: Callable[[], "Image"], origin: str) -> SpannedChunk:
     """`image` gives it in RGB, each time that the pixels are needed. `origin` identifies its content."""
+    from PIL import ImageOps
     from PIL.Image import Resampling
 
     (rows, columns), side = patch_grid(tile, hparams), hparams.patch_size
     mean, std = hparams.channels("image_mean"), hparams.channels("image_std")
 
     def patches() -> np.ndarray:
-        pixels = np.asarray(image().resize(tile.size, Resampling.BICUBIC).crop(tile.box), np.float32)
+        whole = image()
+        inner = _fitted(whole.size, tile.size) if tile.padded else tile.size
+        left, top = ((outer - length) // 2 for outer, length in zip(tile.size, inner, strict=True))
+        border = left, top, tile.size[0] - inner[0] - left, tile.size[1] - inner[1] - top
+        whole = ImageOps.expand(whole.resize(inner, Resampling.BICUBIC), border)
+        pixels = np.asarray(whole.crop(tile.box), np.float32)
         squares: np.ndarray = ((pixels / 255 - mean) / std).reshape(rows, side, columns, side, 3)
         return squares.transpose(0, 2, 4, 1, 3).reshape(rows * columns, -1)
 
-    span = Span(0, (rows, columns), f"{origin} {tile.size} {tile.box}", patches)
+    span = Span(0, (rows, columns), f"{origin} {tile.size} {tile.box} {tile.padded}", patches)
     return SpannedChunk([0] * span.stop, [span])
 
 

@@ -59,6 +59,7 @@ class Tile:
     before: str = ""
     after: str = ""
     box: tuple[int, int, int, int] | None = None  # left, top, right and bottom
+    padded: bool = False  # the image keeps its proportions, in the middle of a black one of `size`
 
     @property
     def extent(self) -> Size:
