@@ -136,3 +136,14 @@ def text_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("text") / "text.txt"
     path.write_bytes(calibration_text()[:3600].encode() + b"\n")
     return path
+
+
+@pytest.fixture(scope="session")
+def tiny_smolvlm(tmp_path_factory):
+    """A checkpoint with a vision tower, its text model in F32, and its projector."""
+    from fixtures.projectors.idefics3 import save_smolvlm
+
+    folder = tmp_path_factory.mktemp("smolvlm")
+    checkpoint = save_smolvlm(folder / "Seer-2M")
+    file = ggufkit.convert_model(checkpoint, folder, outtype="f32")
+    return checkpoint, file.path, file.other_files[0].path

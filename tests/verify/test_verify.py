@@ -10,12 +10,11 @@ from tokenizers import Tokenizer
 import ggufkit
 from fixtures.checkpoints import save_checkpoint
 from fixtures.readers import bytes_of
+from fixtures.rewriting import altered
 from fixtures.tokenizers import KOREAN, save_korean_extended
 from ggufkit.format.metadata import Value, ValueType, f32, numbers, string, strings
 from ggufkit.format.model import TensorType, array_tensor
 from ggufkit.format.reader import read_model
-from ggufkit.format.writer import write_unchanged
-from ggufkit.storage.output import Output
 
 KEY = "tokenizer.ggml."
 Q = "blk.0.attn_q.weight"
@@ -29,17 +28,6 @@ def korean(tmp_path_factory):
 @pytest.fixture(scope="module")
 def korean_gguf(korean, tmp_path_factory):
     return ggufkit.convert_model(korean, tmp_path_factory.mktemp("converted")).path
-
-
-def altered(file, keys=(), tensors=()):
-    """A copy with these keys and tensors set, or removed where they are None."""
-    model = read_model(file)
-    for table, changes in ((model.metadata, dict(keys)), (model.tensors, dict(tensors))):
-        table.update(changes)
-        for name in [name for name, value in changes.items() if value is None]:
-            del table[name]
-    write_unchanged(model, Output(Path("altered.gguf"), overwrite=True))
-    return "altered.gguf"
 
 
 def equal_scores(file):

@@ -1,18 +1,21 @@
 """Verifying a GGUF file, whoever made it."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ggufkit.convert.options import ConfigOptions, ConvertOptions
+from ggufkit.convert.options import MMPROJ, MTP, ConfigOptions, ConvertOptions
 from ggufkit.convert.text import open_text_model
 from ggufkit.format.header import is_gguf, read_header
 from ggufkit.format.model import Model
 from ggufkit.format.reader import join_shards, read_shards
 from ggufkit.imatrix.formats import holds_imatrix
 from ggufkit.pipeline.results import Verification
+from ggufkit.pipeline.siblings import parts_beside
 from ggufkit.pipeline.source import locate_file, read_gguf_model, tokenizer_folder
 from ggufkit.pipeline.specs import Compute, Source, StrPath
+from ggufkit.pipeline.verify_job import NO_SOURCE, VerifyJob
 from ggufkit.runtime.checks import Check
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import Reporter
@@ -31,6 +34,8 @@ from ggufkit.vocab.options import VocabOptions
 from ggufkit.vocab.readers.detect import read_source
 
 _PARITY, _LOGITS = "token parity", "logits"
+# The files that are not text models.
+_BY_PURPOSE: dict[str, Callable[[VerifyJob], Verification]] = {}
 _AS_GIVEN = ConfigOptions(ignore_custom_code=True)
 
 
@@ -40,7 +45,6 @@ def verify(
     """The source's model may be None."""
     programs, path = LlamaPrograms(llama_cpp), locate_file(file, reporter)
     origin = None if source.model is None else locate(source.model, reporter, source.revision)
-    base, threads = source.base, compute.threads
     is_gguf(path)  # a file that cannot be read is an error, and only a damaged one is a finding
     try:
         headers = read_shards(read_header(path))
@@ -51,13 +55,33 @@ def verify(
     if holds_imatrix(model):
         raise GgufkitError(f"{path} is an importance matrix, not a model.", "`gguf inspect` describes it.")
 
+    job = VerifyJob(path, headers, model, origin, source.base, programs, compute.threads, reporter)
+    result = _BY_PURPOSE.get(model.purpose, _verify_text_model)(job)
+    return replace(result, checks=(*result.checks, *_checks_beside(job)))
+
+
+def _checks_beside(job: VerifyJob) -> list[Check]:
+    """Those of a text model's projector and draft."""
+    checks = []
+    for name in (MMPROJ, MTP):
+        for sibling in parts_beside(job.path, job.model, name)[:1]:
+            purpose = sibling.model.purpose
+            if verify_part := _BY_PURPOSE.get(purpose):
+                found = verify_part(job.beside(sibling.path)).checks
+                checks += [replace(check, name=f"{purpose}: {check.name}") for check in found]
+    return checks
+
+
+def _verify_text_model(job: VerifyJob) -> Verification:
+    path, headers, model, programs = job.path, job.headers, job.model, job.programs
+    origin, base, threads, reporter = job.origin, job.base, job.threads, job.reporter
     checks = [loader_check(headers, model), family_check(model)]
     original, obstacle = _open_original(origin, base, model)
     scan = scan_tensors(model, original, threads, reporter)
     finite, *errors = scan.checks
     checks += [finite, *vocabulary_checks(model.metadata, model.embedding_rows)]
     if origin is None:
-        checks += [Check(name, "not run", "no --source was given") for name in (_PARITY, ERRORS, _LOGITS)]
+        checks += [Check(name, "not run", NO_SOURCE) for name in (_PARITY, ERRORS, _LOGITS)]
     else:
         checks += [_parity_check(model, origin, base), *(errors or [Check(ERRORS, "not run", obstacle)])]
         if any(check.status == "failed" for check in checks[:3]):
