@@ -4,20 +4,20 @@ from dataclasses import replace
 
 from ggufkit.engine.graph import Graph, Ops, Step, Tensor, step
 from ggufkit.engine.hparams import LayerCache
-from ggufkit.families.config.rope import RopeSupport, rope_fields
+from ggufkit.families.config.rope import RopeSupport
 from ggufkit.families.config.windows import FULL
-from ggufkit.families.layers import decoder, experts, linear_attention
+from ggufkit.families.layers import decoder, experts, linear_attention, mrope
 from ggufkit.families.layers.decoder import LAYER, MLP, SELF_ATTN
 from ggufkit.families.spec import Description, Family
 from ggufkit.families.table import Attention, Embedding, FeedForward, Head, Norm, Router, only
-from ggufkit.format.metadata import Value, ValueType, numbers, u32
+from ggufkit.format.metadata import u32
 from ggufkit.runtime.progress import Reporter
 from ggufkit.sources.config import Config
 
 _INTERVAL = 4
 
 
-class HybridHparams(linear_attention.LinearHparams, experts.FusableHparams):
+class HybridHparams(linear_attention.LinearHparams, experts.FusableHparams, mrope.MropeHparams):
     @property
     def is_prediction(self) -> bool:
         """llama.cpp's converter appends the multi-token prediction layers, which only drafting runs."""
@@ -84,29 +84,14 @@ def _full_attention_interval(config: Config) -> int:
     return interval
 
 
-def _position_sections(config: Config, pairs: int, reporter: Reporter) -> Value:
-    """How many of a head's pairs follow time, height and width, in turn. In text the three are equal.
-
-    llama.cpp leaves a pair unrotated if its turn falls to a section that is used up.
-    """
-    sections = [len(range(axis, pairs, 3)) for axis in range(3)]
-    if rope_fields(config).fields.get("mrope_section") not in (None, sections):
-        reporter.note(
-            f"mrope_section is written as {sections}, with which llama.cpp rotates every pair. "
-            "It affects only images."
-        )
-    return numbers(ValueType.INT32, [*sections, 0])
-
-
 def describe_dense(config: Config, reporter: Reporter) -> Description:
     if config.flag("attention_bias", False):
         raise config.unsupported("biases in attention")
     description = decoder.describe_decoder(config, reporter, RopeSupport(partial=True))
-    pairs = description.hparams["rope.dimension_count"].data // 2
+    description = mrope.with_interleaved_sections(description, config, [11, 11, 10], reporter)
     return description | {
         **linear_attention.describe(config),
         "full_attention_interval": u32(_full_attention_interval(config)),
-        "rope.dimension_sections": _position_sections(config, pairs, reporter),
     }
 
 

@@ -60,6 +60,12 @@ class Config:
         items = self._get(key, [], list | str, "a list of strings")
         return [items] if isinstance(items, str) else [str(item) for item in items]
 
+    def whole_numbers(self, key: str, default: list[int] | None = None) -> list[int]:
+        items = self._get(key, default, list, "a list of whole numbers")
+        if not all(type(item) is int for item in items):
+            raise self._wrong(key, "a list of whole numbers")
+        return list(items)
+
     def unsupported(self, what: str, hint: str = "") -> GgufkitError:
         return GgufkitError(
             f"{self.path} asks for {what}, which GGUF cannot state for this family.",
