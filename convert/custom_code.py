@@ -44,6 +44,7 @@ def check_custom_code(whole: Config, text: Config, family: Family, ignore: bool,
     if not any(entry.startswith("AutoModel") or entry == "AutoConfig" for entry in entries):
         return
     known = {*f"{_STOCK} {_NOT_THE_MODEL} {family.config_keys}".split(), *family.config_defaults}
+    known |= set(family.old_fields)
     known |= set(_STOCK_EXPERTS.split() if family.has_experts else ())
     given = [key for key in text.fields if key in text]
     given += [key for key in whole.fields if key in whole and not _OTHER_MEDIA.search(key)]

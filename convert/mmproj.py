@@ -1,5 +1,6 @@
 """The projector: a checkpoint's vision and audio towers, as one lazy model for llama.cpp's mtmd."""
 
+import re
 from collections.abc import Mapping
 
 from ggufkit.convert.tensors import TOWER_MODULES, StoredTensors, map_table, module_name, report_left_out
@@ -87,7 +88,8 @@ def _open_tower(
         config,
         config.section(f"{modality}_config").with_defaults(tower.config_defaults),
         processor.with_defaults(tower.processor_defaults),
-        text.hparam("embedding_length"),
+        text,
+        tuple(own),
     )
     description = tower.describe(settings, reporter)
     metadata = Metadata(
@@ -95,6 +97,9 @@ def _open_tower(
     )
     metadata |= {f"clip.{modality}.{key}": value for key, value in description.hparams.items()}
     metadata |= description.other_keys
+    for pattern, what in description.unused.items():
+        if unused := [own.pop(name) for name in list(own) if re.search(pattern, name)]:
+            report_left_out({what: unused}, reporter)
     hparams, stored = tower.hparams(Model(metadata, {})), StoredTensors(tower, own)
     hparams.model.tensors.update({tensor.name: tensor for tensor in description.tensors})
     mapped = map_table(tower, hparams, stored)

@@ -102,8 +102,8 @@ class Ops:
         normed: Tensor = x * torch.rsqrt(mean_square + self.hparams.rms_epsilon)
         return normed.mul_(self.tensor(name)) if name else normed
 
-    def layer_norm(self, name: str, x: Tensor) -> Tensor:
-        epsilon = self.hparams.real("attention.layer_norm_epsilon")
+    def layer_norm(self, name: str, x: Tensor, epsilon: float = 0.0) -> Tensor:
+        epsilon = epsilon or self.hparams.real("attention.layer_norm_epsilon")
         return self.add_bias(name, functional.layer_norm(x, x.shape[-1:], self.tensor(name), eps=epsilon))
 
     def silu(self, x: Tensor) -> Tensor:

@@ -56,6 +56,8 @@ def family_of_config(config: Config) -> tuple[Family, Config]:
                 not classes and model_type in (family.model_type, *family.other_model_types)
             ):
                 refuse_rope_conflicts(config, text, family.config_defaults)
+                old = {new: text.fields[name] for name, new in family.old_fields.items() if name in text}
+                text = replace(text, fields={**text.fields, **old})
                 return family, text.with_defaults(family.config_defaults)
     if not (named := ", ".join(config.texts("architectures")) or config.text("model_type", "")):
         raise GgufkitError(

@@ -76,6 +76,7 @@ class Description:
     tensors: tuple[Tensor, ...] = ()
     other_keys: Mapping[str, Value] = field(default_factory=dict)
     ignored_window: int = 0  # a sliding window that the source has, and llama.cpp does not apply
+    unused: Mapping[str, str] = field(default_factory=dict)  # patterns of a tower's weights that never run
 
     def __or__(self, hparams: Mapping[str, Value]) -> Self:
         return replace(self, hparams={**self.hparams, **hparams})
@@ -144,3 +145,4 @@ class Family(ModelSpec):
     other_model_types: tuple[str, ...] = ()
     only_embeds: bool = False  # an encoder, which has no head to generate with
     config_keys: str = ""  # the fields of stock configs, beyond the usual ones and those with defaults
+    old_fields: Mapping[str, str] = field(default_factory=dict)  # each overrides the field that replaced it

@@ -50,6 +50,7 @@ def tile_chunk(tile: Tile, hparams: VisionHparams, image: Callable[[], "Image"],
         border = left, top, tile.size[0] - inner[0] - left, tile.size[1] - inner[1] - top
         whole = ImageOps.expand(whole.resize(inner, Resampling.BICUBIC), border)
         pixels = np.asarray(whole.crop(tile.box), np.float32)
+        pixels = pixels[: rows * side, : columns * side]  # a convolution drops what is less than a patch
         squares: np.ndarray = ((pixels / 255 - mean) / std).reshape(rows, side, columns, side, 3)
         return squares.transpose(0, 2, 4, 1, 3).reshape(rows * columns, -1)
 

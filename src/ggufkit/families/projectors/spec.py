@@ -8,6 +8,7 @@ import numpy as np
 
 from ggufkit.engine.hparams import Hparams, count_key
 from ggufkit.families.spec import Description, ModelSpec
+from ggufkit.format.model import Model
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import Reporter
 from ggufkit.sources.config import Config
@@ -73,7 +74,15 @@ class Settings:
     model: Config  # the whole of config.json
     tower: Config  # its vision_config or audio_config
     processor: Config  # those of the image processor or the feature extractor
-    text_hidden_size: int
+    text: Model
+    tensor_names: tuple[str, ...]  # the tower's, as stored
+
+    @property
+    def text_hidden_size(self) -> int:
+        return self.text.hparam("embedding_length")
+
+    def stores(self, part_of_name: str) -> bool:
+        return any(part_of_name in name for name in self.tensor_names)
 
 
 @dataclass(frozen=True, kw_only=True)
