@@ -15,7 +15,7 @@ def open_parts(checkpoint: Checkpoint, options: ConvertOptions, reporter: Report
     if options.vocab_only:
         return parts
     weights = checkpoint.weights()
-    if MMPROJ in wanted.names:
+    if MMPROJ in (*wanted.names, *wanted.required):
         if projector := open_projector(checkpoint, weights, parts[TEXT], MMPROJ in wanted.required, reporter):
             parts[MMPROJ] = projector
     elif MMPROJ in wanted.declined and (towers := [t for name, t in weights.items() if is_in_tower(name)]):

@@ -57,7 +57,7 @@ def backward_footprints(network: Network, chunks: Chunks, device: Device, hessia
     batch = batch_bytes(network, chunks, device)
     widest = max((tensor.row_length for tensor in outside), default=hparams.hidden_size)
     embedding = FLOAT * widest * (3 * widest + 2 * _unsummed(widest, tokens)) * hessians
-    logits = FLOAT * logits_at_once(hparams) * (model.purpose != "embedding")
+    logits = FLOAT * logits_at_once(hparams) * (model.purpose not in ("embedding", "projector"))
     head = (
         hparams.vocab_size * hparams.hidden_size * size * bool(logits) + _WAITING_RESULTS * logits + embedding
     )

@@ -103,7 +103,7 @@ def test_every_flag_of_llama_quantize_and_llama_imatrix_is_accounted_for(gguf, l
         ("quantize m.gguf Q4_K_L", 2, "Q4_K_M --token-embedding-type q8_0 --output-tensor-type q8_0"),
         ("quantize m.gguf out.gguf UD-Q4_K_XL", 2, "--target-size SIZE"),
         ("quantize --imatrix i m.gguf --target-size 1M", 2, "`gguf quantize m.gguf --target-size 1000000`"),
-        ("convert hf --mtp", 2, "convert_hf_to_gguf.py"),
+        ("convert hf --mistral-format", 2, "Hugging Face's format"),
         ("convert *", 2, "matches several files"),
         ("convert hf -o hf/model.safetensors --force", 1, "also an input"),
         ("convert hf --outtype q4_k", 2, "gguf quantize"),

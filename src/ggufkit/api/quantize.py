@@ -10,7 +10,8 @@ from ggufkit.api.errors import keyword_errors
 from ggufkit.convert.options import ConfigOptions
 from ggufkit.pipeline.live_model import on_disk
 from ggufkit.pipeline.quantize import run
-from ggufkit.pipeline.quantize.plan import QuantizeJob, plan_quantize
+from ggufkit.pipeline.quantize.job import QuantizeJob
+from ggufkit.pipeline.quantize.plan import plan_quantize
 from ggufkit.pipeline.results import Batch, ModelFile
 from ggufkit.pipeline.specs import (
     Calibration,
@@ -55,6 +56,9 @@ def quantize_model(
     leave_output_tensor: bool = False,
     allow_requantize: bool = False,
     override_kv: Sequence[str] = (),
+    mmproj: bool = True,
+    mmproj_type: str | None = None,
+    mtp: bool = True,
     split_max_size: int | str | None = None,
     keep_split: bool = False,
     model_name: str | None = None,
@@ -74,6 +78,7 @@ def quantize_model(
 
     Effort "best" rounds with GPTQ. A target, in bytes, as "4.5G" or in bits per weight, bounds the sum of
     all shards and has each tensor's type chosen by measurement. Both imply `calibrate`.
+    A projector, in 16 bits or in `mmproj_type`, and a draft are written beside it.
     """
     if not isinstance(file_type, str | None) or "," in (file_type or ""):
         raise UsageError(
@@ -99,9 +104,12 @@ def quantize_model(
         leave_output_tensor=leave_output_tensor,
         allow_requantize=allow_requantize,
         override_kv=override_kv,
+        mmproj=mmproj,
+        mmproj_type=mmproj_type,
+        mtp=mtp,
     )
     reporter, compute = Reporter(on_event), Compute.of(threads, max_memory, device, work_dir)
-    given = Source(model, tokenizer, revision, base, vocabulary, config, model_name)
+    given = Source(model, tokenizer, revision, base, vocabulary, config, model_name, parts=options.parts)
     with on_disk(given, compute, reporter) as source:
         targets = read_targets([file_type], options, str(source.model))
         inputs = [source.model, *options.paths]
@@ -109,10 +117,11 @@ def quantize_model(
         job = QuantizeJob(source, targets, options, compute, destination)
         if dry_run:
             files, estimate = run.preview(plan_quantize(job, reporter), reporter)
-            return replace(files[0], estimate=estimate)
+            return replace(files[-1], estimate=estimate, other_files=tuple(files[:-1]))
         job.require_imatrix()
         with destination.checked():
-            return run.execute(plan_quantize(job, reporter), reporter)[0]
+            *others, file = run.execute(plan_quantize(job, reporter), reporter)
+        return replace(file, other_files=tuple(others))
 
 
 _SHARED_KEYWORDS = signature(quantize_model).parameters.keys() - {"file_type", "save_plan"}
@@ -148,7 +157,8 @@ def quantize_many(
     reporter, compute = Reporter(_each_note_once(on_event or issue_warnings)), _spec(Compute.of, options)
     quantization = _spec(Quantization, options)
     card_text = Calibration(files=eval_texts, chunks=eval_chunks) if card else None
-    with on_disk(_spec(Source, options, model, tokenizer), compute, reporter) as source:
+    given = replace(_spec(Source, options, model, tokenizer), parts=quantization.parts)
+    with on_disk(given, compute, reporter) as source:
         targets = read_targets(list(file_types), quantization, str(source.model))
         inputs = [source.model, *quantization.paths, *(card_text.paths if card_text else ())]
         destination = _for_several(_spec(Destination.of, options, output, inputs), len(targets))

@@ -22,6 +22,7 @@ def imatrix(
     files: options.TextFiles = None,
     output: options.OutputPath = None,
     chunk_size: options.ChunkSize = 512,
+    images: options.Images = None,
     chunks: options.Chunks = None,
     from_chunk: Annotated[int, option("N", "Skip this many chunks.")] = 0,
     output_format: Annotated[str, option("FORMAT", "gguf, or dat for the legacy format.")] = "gguf",
@@ -71,6 +72,7 @@ def imatrix(
         parse_special=parse_special,
         encoding=encoding,
         columns=columns,
+        images=images or (),
     )
     with showing_events(quiet) as on_event:
         result = ggufkit.compute_imatrix(

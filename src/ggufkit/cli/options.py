@@ -64,6 +64,10 @@ Chunks = Annotated[
         "Chunks to use; -1 for all. [default: all of -f, 32 of the shipped text, or all at best effort]",
     ),
 ]
+Images = Annotated[
+    Repeated,
+    option("--images DIR", "Calibrate on these images too, for a model with a vision tower; repeatable."),
+]
 ChunkSize = Annotated[int, option("-c --ctx-size N", "Tokens in a chunk.", parser=token_count)]
 Columns = Annotated[
     str | None,

@@ -27,6 +27,7 @@ class Flag:
     value: Literal["none", "one", "switch word"]
     action: Literal["honoured", "ignored", "refused"]
     detail: str
+    prevails: bool = False  # over the option that it becomes, wherever in the line that stands
 
     def takes(self, word: str) -> bool:
         return self.value == "one" or (self.value == "switch word" and word.lower() in _SWITCH_WORDS)
@@ -37,9 +38,6 @@ _OWN_PASS = "it tunes llama.cpp's runtime, which is not used here"
 _IMPLIED = "the command already says so"
 _NO_LOG = "there is no log to configure"
 _FROM_FILE = "the model runs as its file describes it"
-_TEXT_ALONE = Flag(
-    "--no-mtp --no-nextn --no-mmproj", "none", "ignored", "only the text model is written anyway"
-)
 
 # fmt: off
 FLAGS: dict[str, tuple[Flag, ...]] = {
@@ -51,13 +49,13 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
         Flag("--sentence-transformers-dense-modules --fuse-gate-up-exps "
              "--disable-mistral-community-chat-template", "none", "ignored",
              "it applies to no supported family"),
-        _TEXT_ALONE,
+        Flag("--no-nextn", "none", "honoured", "--no-mtp"),
+        Flag("--base-model-id", "one", "honoured", "--base", prevails=True),
+        Flag("--trust-remote-code", "none", "ignored", "a checkpoint's own code is never run"),
         Flag("--bigendian", "none", "refused",
              "only little-endian files are written; use gguf-convert-endian afterwards"),
         Flag("--metadata", "one", "refused",
              "set keys with --model-name, or with `gguf edit --set`"),
-        Flag("--mmproj --mtp", "none", "refused",
-             "only the text model is converted; convert_hf_to_gguf.py with that flag writes the other part"),
         Flag("--mistral-format", "none", "refused", "only checkpoints in Hugging Face's format are read"),
     ),
     "imatrix": (
@@ -106,7 +104,7 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
         Flag("--offline", "none", "refused", "set HF_HUB_OFFLINE=1"),
     ),
     "quantize": (
-        _TEXT_ALONE,
+        Flag("--no-nextn", "none", "honoured", "--no-mtp"),
         Flag("--max-buffer-size", "one", "ignored",
              "tensors stream in pieces of a few megabytes, and --max-memory bounds the whole run"),
         Flag("--prune-layers", "one", "refused",
@@ -153,16 +151,16 @@ class PastedCommand(TyperCommand):
             name: not option.is_flag
             for option in self.get_params(ctx)
             if isinstance(option, TyperOption)
-            for name in option.opts
+            for name in (*option.opts, *option.secondary_opts)
         }
         ignored: dict[str, list[str]] = {}
-        positionals = 0
+        positionals, last = 0, list[str]()
         while words and words[0] != "--":
             word = words.popleft()
             name, equals, value = word.partition("=")
             if name.startswith("--"):
                 name = name.replace("_", "-")  # llama.cpp takes either
-            flag = flags.get(name)
+            flag = None if name in takes_value else flags.get(name)
             if flag and flag.action == "refused":
                 raise UsageError(f"{name} is not supported: {flag.detail}.")
             if flag and flag.action == "ignored":
@@ -170,14 +168,18 @@ class PastedCommand(TyperCommand):
                 if words and not equals and flag.takes(words[0]):
                     words.popleft()
             elif (name := flag.detail if flag else name) in takes_value:
-                yield name + equals + value
+                option = [name + equals + value]
                 if words and takes_value[name] and not equals:
-                    yield words.popleft()
+                    option.append(words.popleft())
+                if flag and flag.prevails:
+                    last += option
+                else:
+                    yield from option
             elif re.fullmatch(r"-[A-Za-z][A-Za-z-]+", word):
                 raise UsageError(f"No such option: {word}.", f"`gguf {self.name} --help` lists them.")
             else:
                 positionals += 1
                 yield from self._expanded(word, positionals)
-        yield from words
+        yield from (*last, *words)
         for reason, names in ignored.items():
             show_message("note", f"Ignoring {', '.join(names)}: {reason}.")

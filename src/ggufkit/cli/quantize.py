@@ -42,6 +42,7 @@ def quantize(
         str | None, option("DIR", "Keep the measured sensitivities here for later runs.")
     ] = None,
     files: options.TextFiles = None,
+    images: options.Images = None,
     chunks: options.Chunks = None,
     chunk_size: options.ChunkSize = 512,
     parse_special: options.ParseSpecial = False,
@@ -69,6 +70,9 @@ def quantize(
     override_kv: Annotated[
         Repeated, option("KEY=TYPE:VALUE", "Set a key; TYPE is int, float, bool or str.")
     ] = None,
+    no_mmproj: Annotated[bool, option("--no-mmproj", "Write no projector beside the model.")] = False,
+    mmproj_type: Annotated[str | None, option("TYPE", "The projector's type. [default: 16 bits]")] = None,
+    no_mtp: Annotated[bool, option("--no-mtp", "Write no draft file of the prediction layers.")] = False,
     split_max_size: options.SplitMaxSize = None,
     keep_split: Annotated[bool, option("--keep-split", "Write the same shards as MODEL has.")] = False,
     card: Annotated[bool, option("--card", "Score the files, and write a model card and a plot.")] = False,
@@ -110,8 +114,9 @@ def quantize(
         parse_special=parse_special,
         encoding=encoding,
         columns=columns,
+        images=images or (),
     )
-    calibrate = calibrate or bool(files)
+    calibrate = calibrate or bool(files or images)
     implied = has_target or effort.lower() != "fast"
     if not calibrate and not implied and calibration != ggufkit.Calibration():
         raise UsageError(
@@ -137,6 +142,9 @@ def quantize(
         leave_output_tensor=leave_output_tensor,
         allow_requantize=allow_requantize,
         override_kv=override_kv or (),
+        mmproj=not no_mmproj,
+        mmproj_type=mmproj_type,
+        mtp=not no_mtp,
         split_max_size=split_max_size,
         keep_split=keep_split,
         model_name=model_name,

@@ -32,6 +32,7 @@ from ggufkit.runtime.memory import return_freed_memory
 from ggufkit.storage.store import Store
 
 _Map = Callable[[Tensor], Tensor]
+_HeadJob = tuple[int, list[int], Tensor, bool]
 
 # The most that a token's gradient times its input counts for, in those of an ordinary strong token.
 _STRONGEST = 10
@@ -182,17 +183,23 @@ class Backward:
         hparams, device, is_embedding = self._network.hparams, self._machine.device, self._is_embedding
         at_once = 1 << 30 if is_embedding else logits_at_once(hparams) // hparams.vocab_size
 
-        def jobs() -> Iterator[tuple[int, list[int], Tensor]]:
-            """Some rows of one chunk, with their batch and a seed."""
+        def jobs() -> Iterator[_HeadJob]:
+            """Some rows of one chunk, with their batch, a seed, and whether their logits are ever used."""
             chunks = count()
             for index, batch in enumerate(self._batches):
                 hidden = device.retrying(partial(self._activations.tensor, f"{index}"))
                 for sequence, chunk in zip(batch.stacks[-1].sequences(hidden), chunks, strict=False):
-                    for part, rows in enumerate(torch.split(sequence, at_once)):
-                        yield index, [chunk, part], rows
+                    spans = batch.stacks[-1].spans if self._network.model.purpose == "decoder" else ()
+                    edges = [edge for span in spans for edge in (span.start, span.stop)]
+                    parts = count()
+                    for turn, run in enumerate(sequence.tensor_split(edges)):
+                        for rows in torch.split(run, at_once) if len(run) else ():
+                            yield index, [chunk, next(parts)], rows, turn % 2 == 0
 
-        def differentiate(job: tuple[int, list[int], Tensor]) -> tuple[int, Tensor, int, list[Gradient]]:
-            index, seed, rows = job
+        def differentiate(job: _HeadJob) -> tuple[int, Tensor, int, list[Gradient]]:
+            index, seed, rows, is_used = job
+            if not is_used:  # nothing is predicted from within an image
+                return index, torch.zeros_like(rows), 0, []
             matmuls, hidden = _Differentiated(self._weights, is_embedding, exact=True), _leaf(rows.clone())
             output = run_head(self._network, hidden, matmuls)
             gradient = _random_gradient(output.detach(), is_embedding, seed, device)

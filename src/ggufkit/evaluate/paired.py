@@ -15,6 +15,7 @@ from ggufkit.format.model import Model
 from ggufkit.runtime.progress import Reporter
 from ggufkit.storage.store import Store
 
+_BY_COSINE = ("embedding", "projector")
 _RUN = 16  # neighbouring positions err together, so so many count as one sample
 _ENOUGH_SAMPLES = 4
 _STANDARD_ERRORS = 2
@@ -26,13 +27,13 @@ Scorer = Callable[[Model, str], Doubles | None]
 
 
 def metric_of(model: Model) -> str:
-    return "cosine distance" if model.purpose == "embedding" else "KL divergence"
+    return "cosine distance" if model.purpose in _BY_COSINE else "KL divergence"
 
 
 def scorer_against(
     source: Model, chunks: Chunks, machine: Machine, store: Store, reporter: Reporter
 ) -> Scorer:
-    if source.purpose == "embedding":
+    if source.purpose in _BY_COSINE:
         return _cosine_scorer(source, chunks, machine, store, reporter)
     vocabulary = network_of(source).hparams.vocab_size
     reference = Reference(source, chunks, vocabulary, machine, store, reporter)

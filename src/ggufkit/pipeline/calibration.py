@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ggufkit.corpus.chunks import SHIPPED_TOKENS, cut_chunks, longest_chunk
+from ggufkit.corpus.image_samples import read_image_samples
 from ggufkit.corpus.texts import Text, read_texts
 from ggufkit.engine.network import Network
 from ggufkit.families import family_of_model
@@ -14,6 +16,9 @@ from ggufkit.runtime.errors import problems_error
 from ggufkit.runtime.memory import return_freed_memory
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.units import plural
+
+if TYPE_CHECKING:
+    from ggufkit.pipeline.upstream import Upstream
 
 _TOKENS_PER_EXPERT = 4096  # on average, because the rarest get a small share of that
 
@@ -34,6 +39,7 @@ class CalibrationData:
     chunk_size: int
     datasets: tuple[str, ...]
     description: str
+    upstream: "Upstream | None" = None  # the part that gives the rows of their spans
 
     @property
     def empty_imatrix(self) -> Imatrix:
@@ -56,6 +62,7 @@ def open_corpus(options: Calibration, reporter: Reporter, *, for_evaluation: boo
         tokens=limit and (options.from_chunk + limit) * options.chunk_size,
         for_evaluation=for_evaluation,
     )
+    read_image_samples(options.images, (), Reporter())
     return Corpus(options, texts, for_evaluation)
 
 

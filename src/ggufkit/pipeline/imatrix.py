@@ -6,15 +6,18 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from ggufkit.convert.options import MMPROJ, TEXT, Parts
 from ggufkit.imatrix.coverage import report_coverage
 from ggufkit.imatrix.formats import read_imatrix, write_imatrix
 from ggufkit.imatrix.matching import check_belongs, check_same_model, fingerprint
 from ggufkit.imatrix.statistics import Imatrix, merge
-from ggufkit.pipeline.calibration import CalibrationData, open_corpus, tokenize_corpus
+from ggufkit.pipeline.calibration import CalibrationData, Corpus, open_corpus
+from ggufkit.pipeline.images import calibration_data
 from ggufkit.pipeline.results import ImatrixFile
 from ggufkit.pipeline.scheduler import Schedule, Scheduler
-from ggufkit.pipeline.source import open_model
+from ggufkit.pipeline.source import open_parts
 from ggufkit.pipeline.specs import Calibration, Compute, Destination, Source
+from ggufkit.pipeline.upstream import inputs_of
 from ggufkit.runtime.budget import Footprint
 from ggufkit.runtime.progress import Reporter
 from ggufkit.storage.output import Output
@@ -34,7 +37,9 @@ class ImatrixJob:
     @property
     def calibrates(self) -> bool:
         options = self.calibration
-        return not self.in_files or bool(options.has_text or options.chunks or options.from_chunk)
+        return not self.in_files or bool(
+            options.has_text or options.images or options.chunks or options.from_chunk
+        )
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,10 @@ def plan_imatrix(job: ImatrixJob, reporter: Reporter) -> ImatrixPlan:
     scheduler = Scheduler(job.compute, reporter)
     earlier = [(path, read_imatrix(path, job.calibration.chunk_size)) for path in job.in_files]
     corpus = open_corpus(job.calibration, reporter) if job.calibrates else None
-    model = None if job.source.model is None else open_model(job.source, reporter)
+    parts = (
+        {} if job.source.model is None else open_parts(replace(job.source, parts=_parts(corpus)), reporter)
+    )
+    model = parts.get(TEXT)
     output = job.destination.output_for(model, "imatrix", f".{job.output_format}")
     if job.output_format == "gguf" and output.path.suffix.lower() == ".dat":
         reporter.note(
@@ -64,14 +72,23 @@ def plan_imatrix(job: ImatrixJob, reporter: Reporter) -> ImatrixPlan:
             check_belongs(imatrix, path, model, job.allow_other_imatrix)
         if job.process_output and "output.weight" not in model.tensors:
             reporter.note("--process-output adds nothing: this model's output head is its embedding.")
-    data = tokenize_corpus(corpus, model, reporter) if corpus and model else None
+    data = calibration_data(corpus, model, parts.get(MMPROJ), reporter) if corpus and model else None
     return ImatrixPlan(job, [imatrix for _, imatrix in earlier], data, output, scheduler)
+
+
+def _parts(corpus: Corpus | None) -> Parts:
+    """The projector is needed only where there may be images."""
+    if corpus and corpus.options.images:
+        return Parts(required=(MMPROJ,))
+    return Parts((TEXT, MMPROJ)) if corpus and any(text.records for text in corpus.texts) else Parts()
 
 
 def preview(plan: ImatrixPlan) -> ImatrixFile:
     if not (data := plan.data):
         return _describe(plan, merge(plan.earlier), None)
     estimate = schedule_collection(data, plan.scheduler, plan.output.path).estimate
+    if data.upstream:
+        estimate = estimate.then(data.upstream.schedule(plan.scheduler, plan.output.path).estimate)
     return replace(_describe(plan, merge([*plan.earlier, data.empty_imatrix]), None), estimate=estimate)
 
 
@@ -79,9 +96,10 @@ def execute(plan: ImatrixPlan, reporter: Reporter) -> ImatrixFile:
     plan.output.check()
     if not plan.data:
         return _write(plan, merge(plan.earlier), reporter)
-    schedule = schedule_collection(plan.data, plan.scheduler, plan.output.path)
-    with collected(plan.data, schedule, reporter, plan.job.process_output) as imatrix:
-        return _write(plan, merge([*plan.earlier, imatrix]), reporter)
+    with inputs_of(plan.data, plan.scheduler, plan.output.path, reporter):
+        schedule = schedule_collection(plan.data, plan.scheduler, plan.output.path)
+        with collected(plan.data, schedule, reporter, plan.job.process_output) as imatrix:
+            return _write(plan, merge([*plan.earlier, imatrix]), reporter)
 
 
 def _write(plan: ImatrixPlan, imatrix: Imatrix, reporter: Reporter) -> ImatrixFile:

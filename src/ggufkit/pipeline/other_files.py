@@ -26,16 +26,14 @@ def sixteen_bit(part: Model) -> Preset:
 def plan_projector(
     projector: Model, preset: Preset, overrides: Overrides, has_imatrix: bool, reporter: Reporter
 ) -> FilePlan:
-    """Its matrices take the preset's base type. llama.cpp reads a tower's other tensors as F32."""
+    """Only matrices are quantized: llama.cpp reads a tower's other tensors as they are stored."""
     roles = (
         each
         for tower in towers_of_model(projector).values()
         for each in tower.network(projector).roles.items()
     )
     kept = frozenset(name for name, role in roles if not role.is_quantized)
-    return plan_file(
-        projector, preset, replace(overrides, pure=not overrides.rules, kept=kept), has_imatrix, reporter
-    )
+    return plan_file(projector, preset, replace(overrides, kept=kept), has_imatrix, reporter)
 
 
 def output_beside(name: str, part: Model, label: str, text: Output) -> Output:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ggufkit.convert.options import TEXT, ConfigOptions, ConvertOptions
+from ggufkit.convert.options import MMPROJ, TEXT, ConfigOptions, ConvertOptions
 from ggufkit.format.metadata import string
 from ggufkit.format.model import Model
 from ggufkit.format.reader import read_model
@@ -18,14 +18,10 @@ from ggufkit.vocab.options import TOKENIZER_FILES, VocabOptions
 
 
 def open_parts(source: Source, reporter: Reporter) -> dict[str, Model]:
-    """By name. A GGUF file is one part, the text model."""
+    """By name. A GGUF file stands as the text model, whatever it is."""
     found = locate(source.model, reporter, source.revision)
     if not isinstance(found, Repository):
-        if source.parts.required:
-            raise UsageError(
-                f"--{source.parts.required[0]} applies to checkpoints, and {found} is a GGUF file."
-            )
-        return {TEXT: _open_gguf(found, source)}
+        return _open_files(found, source)
 
     from ggufkit.convert import parts  # imports every family
     from ggufkit.sources.checkpoint import read_checkpoint
@@ -42,6 +38,23 @@ def open_parts(source: Source, reporter: Reporter) -> dict[str, Model]:
 def open_model(source: Source, reporter: Reporter) -> Model:
     """For the jobs that need only the text model."""
     return open_parts(source, reporter)[TEXT]
+
+
+def _open_files(path: Path, source: Source) -> dict[str, Model]:
+    """With the projector beside it, if that is required."""
+    if TEXT not in source.parts.names:
+        raise UsageError(f"--{source.parts.names[0]} applies to checkpoints, and {path} is a GGUF file.")
+    model = _open_gguf(path, source)
+    if MMPROJ not in source.parts.required or model.purpose == "projector":
+        return {TEXT: model}
+    from ggufkit.pipeline.siblings import projector_beside
+
+    if not (projector := projector_beside(path, model)):
+        raise GgufkitError(
+            f"There is no projector of this model beside {path}.",
+            "Put its mmproj file into the same folder, or start from the checkpoint.",
+        )
+    return {TEXT: model, MMPROJ: read_gguf_model(projector)}
 
 
 def _open_gguf(path: Path, source: Source) -> Model:

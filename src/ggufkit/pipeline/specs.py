@@ -4,12 +4,12 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
-from ggufkit.convert.options import ConfigOptions, Parts
+from ggufkit.convert.options import MMPROJ, ConfigOptions, Parts
 from ggufkit.corpus.options import Columns
 from ggufkit.corpus.replay import Replay
 from ggufkit.format.model import Model
@@ -147,6 +147,7 @@ class Calibration:
     columns, as in {"prompt": "query", "completion": "reply"}.
     `chunks` limits the chunks used, and -1 means all. `parse_special` reads the text of special tokens
     as those tokens. `encoding` names the files' encoding, which is otherwise detected.
+    `images` are folders of images, or single ones, for a model with a vision tower.
     """
 
     files: Sequence[StrPath | Iterable[Any]] = ()
@@ -157,12 +158,15 @@ class Calibration:
     parse_special: bool = False
     encoding: str | None = None
     columns: Mapping[str, str] | str | None = None
+    images: Sequence[StrPath] = ()
 
     def __post_init__(self) -> None:
         if isinstance(self.files, str | os.PathLike) or isinstance(self.strings, str | bytes):
             raise UsageError("Calibration's `files` and `strings` are lists, not one string.")
         object.__setattr__(self, "files", _sources(self.files))
         object.__setattr__(self, "strings", _repeatable(self.strings))
+        is_one = isinstance(self.images, str | os.PathLike)
+        object.__setattr__(self, "images", (self.images,) if is_one else tuple(self.images))
         Columns(self.columns)
         if self.chunks is not None and self.chunks < 1 and self.chunks != -1:
             raise UsageError(f"--chunks must be at least 1, or -1 for all, not {self.chunks}.")
@@ -237,6 +241,9 @@ class Quantization:
     leave_output_tensor: bool = False
     allow_requantize: bool = False
     override_kv: Sequence[str] = ()
+    mmproj: bool = True
+    mmproj_type: str | None = None
+    mtp: bool = True
 
     @cached_property
     def calibration(self) -> Calibration:
@@ -251,6 +258,13 @@ class Quantization:
     def paths(self) -> list[StrPath | None]:
         """The files that these options name, and that an output must not replace."""
         return [*self.calibration.paths, *self.tensor_type_files, self.imatrix]
+
+    @property
+    def parts(self) -> Parts:
+        if self.mmproj_type and not self.mmproj:
+            raise UsageError("--mmproj-type asks for a projector, which --no-mmproj leaves out.")
+        parts = Parts.of(None if self.mmproj else False, None if self.mtp else False)
+        return replace(parts, required=(MMPROJ,) * bool(self.mmproj_type or self.calibration.images))
 
     @property
     def selects_weights(self) -> bool:

@@ -5,16 +5,19 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
+from ggufkit.format.digest import ContentDigest
 from ggufkit.format.reader import read_model
 from ggufkit.format.shards import Split, check_output, earlier_files
 from ggufkit.imatrix.formats import read_imatrix
 from ggufkit.pipeline.outputs import OutputJob
 from ggufkit.pipeline.quantize import run
 from ggufkit.pipeline.quantize.card import CARD_NAME, Card, can_score, check_text
+from ggufkit.pipeline.quantize.job import QuantizeJob, QuantizePlan
 from ggufkit.pipeline.quantize.manifest import Manifest, is_recorded
-from ggufkit.pipeline.quantize.plan import QuantizeJob, QuantizePlan, plan_quantize
+from ggufkit.pipeline.quantize.plan import plan_quantize
 from ggufkit.pipeline.results import Batch, ModelFile
 from ggufkit.pipeline.specs import Calibration
+from ggufkit.quantize.writing import JOB_WEIGHTS
 from ggufkit.runtime.errors import UsageError, problems_error
 from ggufkit.runtime.progress import Reporter
 from ggufkit.storage.cache import cache_key
@@ -55,7 +58,7 @@ def execute(batch: BatchPlan, reporter: Reporter) -> Batch:
         raise problems_error("These outputs already exist", obstacles, hint)
     plan = _remaining(batch.quantize, finished, reporter)
     folder = batch.quantize.outputs[0].output.path.parent
-    require_room(folder, sum(job.max_size for job in plan.outputs))
+    require_room(folder, sum(job.max_size for part in plan.parts for job in part.outputs))
     card = batch.card_text and Card(batch.quantize, batch.card_text, batch.scores, batch.manifest, reporter)
     result = _describe(batch, run.execute(plan, reporter), finished)
     if card:
@@ -73,18 +76,18 @@ def _tracked(plan: QuantizePlan, manifest: Manifest) -> QuantizePlan:
         for each in plan.outputs
     ]
     imatrix = None
-    if plan.data and not plan.measures:
+    if plan.data and not plan.measures and plan.job.is_batch:
         imatrix = plan.job.destination.output_for(plan.part, "imatrix")
         if imatrix.path == outputs[0].output.path:
             imatrix = replace(imatrix, path=imatrix.path.with_suffix(".imatrix.gguf"))
         imatrix = manifest.track(imatrix, inputs_key)
-    return replace(plan, outputs=outputs, imatrix_output=imatrix)
+    others = [_tracked(other, manifest) for other in plan.others]
+    return replace(plan, outputs=outputs, imatrix_output=imatrix, others=others)
 
 
 def _input_bytes(plan: QuantizePlan) -> Iterator[bytes]:
     """The model and its calibration, which are all that an imatrix depends on."""
-    assert plan.content, "a batch hashes its model"
-    yield plan.content.digest(plan.job.compute.threads)
+    yield (plan.content or ContentDigest(plan.part, JOB_WEIGHTS)).digest(plan.job.compute.threads)
     if data := plan.data:
         yield repr((data.chunks, data.chunk_size, data.datasets)).encode()
     if imatrix := plan.imatrix:
@@ -104,7 +107,7 @@ def _output_key(plan: QuantizePlan, job: OutputJob, inputs_key: Callable[[], str
 
 
 def _all_outputs(plan: QuantizePlan) -> Iterator[tuple[Output, Split | None]]:
-    yield from ((job.output, job.plan.split) for job in plan.outputs)
+    yield from ((job.output, job.plan.split) for part in plan.parts for job in part.outputs)
     if plan.imatrix_output:
         yield plan.imatrix_output, None
 
@@ -117,13 +120,14 @@ def _compare_with_manifest(batch: BatchPlan) -> tuple[set[Path], list[str]]:
             continue
         if not (mismatch := batch.manifest.mismatch(output.path, split)):
             finished.add(output.path)
-        elif not output.overwrite:
+        elif not (output.overwrite or output.keeps_identical):
             obstacles.append(f"{files[0]} {mismatch}")
     return finished, obstacles
 
 
 def _remaining(plan: QuantizePlan, finished: set[Path], reporter: Reporter) -> QuantizePlan:
     plan = replace(plan, outputs=[job for job in plan.outputs if job.output.path not in finished])
+    plan = replace(plan, others=[_remaining(other, finished, reporter) for other in plan.others])
     if plan.imatrix_output and (path := plan.imatrix_output.path) in finished:
         reporter.note(f"Calibration is finished already, in {path}.")
         return replace(plan, imatrix=read_imatrix(path), data=None, imatrix_output=None)
@@ -132,12 +136,20 @@ def _remaining(plan: QuantizePlan, finished: set[Path], reporter: Reporter) -> Q
 
 def _describe(batch: BatchPlan, made: Sequence[ModelFile], finished: set[Path]) -> Batch:
     plan, remaining = batch.quantize, iter(made)
-    skipped = {
-        job.output.path: _describe_finished(job) for job in plan.outputs if job.output.path in finished
-    }
+    *others, models = (
+        [_describe_finished(job) if job.output.path in finished else next(remaining) for job in part.outputs]
+        for part in plan.parts
+    )
+    # A part has a file for each model, or one for them all.
+    files = [
+        replace(file, other_files=tuple(other[index % len(other)] for other in others))
+        for index, file in enumerate(models)
+    ]
     return Batch(
-        files=tuple(skipped.get(job.output.path) or next(remaining) for job in plan.outputs),
-        skipped=tuple(file.path for file in skipped.values()),
+        files=tuple(files),
+        skipped=tuple(
+            file.path for job, file in zip(plan.outputs, files, strict=True) if job.output.path in finished
+        ),
         imatrix=plan.imatrix_output.path if plan.imatrix_output else None,
         card=plan.outputs[0].output.path.with_name(CARD_NAME) if batch.card_text else None,
         evaluation=None,

@@ -9,8 +9,8 @@ from ggufkit.format.model import Model
 from ggufkit.format.reader import read_model
 from ggufkit.pipeline.calibration import open_corpus
 from ggufkit.pipeline.evaluate import evaluate, plot_evaluation
+from ggufkit.pipeline.quantize.job import QuantizePlan
 from ggufkit.pipeline.quantize.manifest import Manifest
-from ggufkit.pipeline.quantize.plan import QuantizePlan
 from ggufkit.pipeline.results import Batch, Evaluation, ModelFile
 from ggufkit.pipeline.specs import Calibration
 from ggufkit.publish.card.front_matter import license_file, text_of

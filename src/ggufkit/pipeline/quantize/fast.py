@@ -1,6 +1,7 @@
 """Fast effort: presets, weighted by an imatrix if there is one, all written in one pass over the model."""
 
 import re
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -10,7 +11,7 @@ from ggufkit.imatrix.matching import importance_for
 from ggufkit.imatrix.statistics import Imatrix
 from ggufkit.pipeline.imatrix import collected, schedule_collection
 from ggufkit.pipeline.outputs import OutputJob, write_outputs
-from ggufkit.pipeline.quantize.plan import QuantizePlan
+from ggufkit.pipeline.quantize.job import QuantizePlan
 from ggufkit.pipeline.results import Estimate
 from ggufkit.pipeline.scheduler import Schedule
 from ggufkit.quantize.codecs.encoding import encoding_seconds
@@ -34,7 +35,7 @@ def preview(plan: QuantizePlan) -> tuple[list[OutputJob], Estimate]:
     return outputs, estimate.then(Estimate(seconds / threads, peak, 0))
 
 
-def execute(plan: QuantizePlan, reporter: Reporter) -> list[OutputJob]:
+def execute(plan: QuantizePlan, publish: Callable[[], None], reporter: Reporter) -> list[OutputJob]:
     schedule, imatrix = _schedule_calibration(plan), plan.imatrix
     with ExitStack() as resumable:
         if plan.data and schedule:
@@ -49,14 +50,16 @@ def execute(plan: QuantizePlan, reporter: Reporter) -> list[OutputJob]:
         outputs, imatrix = _with_imatrix(plan, imatrix)
         importance = _importance(plan, imatrix, reporter) if imatrix else {}
         write_outputs(outputs, importance, threads, reporter, "Quantizing")
+        publish()
     return outputs
 
 
 def _schedule_calibration(plan: QuantizePlan) -> Schedule | None:
     if not plan.data:
         return None
-    output = plan.imatrix_output or plan.outputs[0].output
-    return schedule_collection(plan.data, plan.scheduler, output.path, then=[writing_footprint(plan.part)])
+    return schedule_collection(
+        plan.data, plan.scheduler, plan.first_path, then=[writing_footprint(plan.part)]
+    )
 
 
 def _threads_and_peak(plan: QuantizePlan, calibration: Schedule | None) -> tuple[int, int]:

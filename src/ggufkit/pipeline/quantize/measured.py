@@ -1,6 +1,6 @@
 """Quantizing that measures each tensor's sensitivity first: best effort, and types chosen for a size."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -20,7 +20,7 @@ from ggufkit.imatrix.collect import collect
 from ggufkit.imatrix.coverage import report_coverage, report_idle_layers
 from ggufkit.imatrix.statistics import Entry
 from ggufkit.pipeline.outputs import OutputJob
-from ggufkit.pipeline.quantize.plan import QuantizePlan
+from ggufkit.pipeline.quantize.job import QuantizePlan
 from ggufkit.pipeline.quantize.quality_check import hold_out
 from ggufkit.pipeline.results import Estimate
 from ggufkit.pipeline.scheduler import Schedule, Scheduler, existing_folder
@@ -51,14 +51,14 @@ def preview(plan: QuantizePlan, reporter: Reporter) -> tuple[list[OutputJob], Es
     return outputs, estimate
 
 
-def execute(plan: QuantizePlan, reporter: Reporter) -> list[OutputJob]:
+def execute(plan: QuantizePlan, publish: Callable[[], None], reporter: Reporter) -> list[OutputJob]:
     outputs, cache_dir = [], plan.job.options.cache_dir
     with ExitStack() as cleanup:
         if not cache_dir and len(plan.outputs) > 1:  # so that they share one backward pass
             folder = existing_folder(plan.scheduler.work_folder(plan.outputs[0].output.path))
             cache_dir = cleanup.enter_context(Staging(folder)).path
         for run in _runs(plan, cache_dir, reporter):
-            outputs.append(job := run.write())
+            outputs.append(job := run.write(publish))
             if job.target.has_size:
                 report_split(job.plan.layout, job.output, reporter)
     return outputs
@@ -89,7 +89,7 @@ class _Run:
         self.baseline = best_preset_within(job.plan, self.limit.size) if self.limit else job.plan
         self.schedule = self._schedule(plan.scheduler)
         self.machine = self.schedule.machine
-        if self.uses_gptq:
+        if self.uses_gptq and job.part.purpose != "projector":
             report_thin_text(self.network, sum(map(len, self.data.chunks)), reporter)
 
     def preview(self) -> OutputJob:
@@ -100,7 +100,7 @@ class _Run:
         report_split(chosen.layout, self.job.output, self.reporter)
         return replace(self.job, plan=chosen)
 
-    def write(self) -> OutputJob:
+    def write(self, publish: Callable[[], None]) -> OutputJob:
         job, plan, reporter = self.job, self.job.plan, self.reporter
         types = [(choice.type, choice.is_free) for choice in plan.choices]
         options = self.data.chunks, job.target, self.needs_hessians, types, plan.split, plan.layout.file_size
@@ -114,11 +114,13 @@ class _Run:
                 self._encode(measurements, writer, store.part("rest"))
                 imatrix = _imatrix_of(measurements, self.network)
                 check = self.held_out.compare(file, self.baseline, imatrix, self.machine, unsaved, reporter)
-                if self.baseline is None or check.delivered == "measured":
+                if self.baseline is None or not check or check.delivered == "measured":
                     writer.commit()
+                    publish()
                     return replace(job, plan=chosen, check=check)
             # The measured file is gone by now, so the disk never holds both. Its name has its label.
             baseline = self._write_baseline(self.baseline.labelled(chosen.preset), unsaved)
+            publish()
             return replace(job, plan=baseline, check=check)
 
     def _schedule(self, scheduler: Scheduler) -> Schedule:
@@ -131,7 +133,7 @@ class _Run:
         held = 3 * imatrix_bytes(network)
         passes = [head, layers, *(replace(each, fixed=each.fixed + held) for each in later + checking)]
         work = f"{'Best effort' if self.uses_gptq else 'Calibration'} on {self.data.description}"
-        disk = layers.disk + later[0].disk + checking[0].disk
+        disk = layers.disk + later[0].disk + sum(each.disk for each in checking[:1])
         return scheduler.schedule(work, passes, self._seconds, disk, self.job.output.path)
 
     def _seconds(self, machine: Machine) -> float:

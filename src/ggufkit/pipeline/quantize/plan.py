@@ -1,29 +1,34 @@
 """Planning a quantization: opening its inputs, and fixing each output's name and types."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
+from ggufkit.convert.options import MMPROJ, TEXT
 from ggufkit.format.digest import ContentDigest
+from ggufkit.format.header import is_gguf
 from ggufkit.format.metadata import EFFORT_KEY, Metadata, string
 from ggufkit.format.model import Model
 from ggufkit.format.shards import SHARD_NAME, prefix_of
 from ggufkit.imatrix.formats import read_imatrix
-from ggufkit.imatrix.matching import CALIBRATED, check_belongs, provenance_keys
+from ggufkit.imatrix.matching import check_belongs
 from ggufkit.imatrix.statistics import Imatrix
-from ggufkit.pipeline.calibration import CalibrationData, open_corpus, tokenize_corpus
+from ggufkit.pipeline.calibration import open_corpus
+from ggufkit.pipeline.images import calibration_data
+from ggufkit.pipeline.other_files import output_alone, plan_projector
 from ggufkit.pipeline.outputs import OutputJob
 from ggufkit.pipeline.preflight import check_before_writing
+from ggufkit.pipeline.quantize.job import QuantizeJob, QuantizePlan
+from ggufkit.pipeline.quantize.other_parts import plan_other_parts, projector_preset
 from ggufkit.pipeline.scheduler import Scheduler
 from ggufkit.pipeline.shards import kept_split, report_split, require_room_for_keys
-from ggufkit.pipeline.source import open_model
-from ggufkit.pipeline.specs import Compute, Destination, Quantization, Source
+from ggufkit.pipeline.source import open_parts
+from ggufkit.pipeline.specs import Destination, Quantization
 from ggufkit.pipeline.target import Target
-from ggufkit.quantize.plan.file_plan import FilePlan, plan_file, refuse_requantizing, report_fallbacks
+from ggufkit.quantize.plan.file_plan import plan_file, refuse_requantizing, report_fallbacks
 from ggufkit.quantize.plan.mixes import is_quantizable
 from ggufkit.quantize.plan.overrides import Overrides, parse_key_overrides, parse_type_rule
-from ggufkit.quantize.plan.presets import COPY, find_tensor_type, missing_imatrix
+from ggufkit.quantize.plan.presets import find_tensor_type
 from ggufkit.quantize.writing import JOB_WEIGHTS
 from ggufkit.runtime.errors import GgufkitError, UsageError, listing
 from ggufkit.runtime.paths import user_path
@@ -32,46 +37,6 @@ from ggufkit.runtime.text import read_text
 from ggufkit.storage.output import Output
 
 _COMMENT = re.compile(r"(?<!\S)#.*")
-
-
-@dataclass(frozen=True)
-class QuantizeJob:
-    source: Source
-    targets: Sequence[Target]
-    options: Quantization
-    compute: Compute
-    destination: Destination
-    is_batch: bool = False
-
-    @property
-    def calibrates(self) -> bool:
-        return self.options.calibrates or self.targets[0].measures
-
-    def require_imatrix(self) -> None:
-        """For the presets that cannot be written without one. Their types can still be planned."""
-        for target in self.targets:
-            if target.preset.needs_imatrix and not (self.options.imatrix or self.calibrates):
-                raise missing_imatrix(target.preset.name)
-
-
-@dataclass(frozen=True)
-class QuantizePlan:
-    job: QuantizeJob
-    part: Model
-    content: ContentDigest | None  # of `part`, in a batch
-    outputs: Sequence[OutputJob]
-    user_keys: Metadata  # from --override-kv, which stand over any that calibration adds
-    imatrix: Imatrix | None  # at most one of this and `data`
-    data: CalibrationData | None
-    measures: bool
-    scheduler: Scheduler
-    rules_output: Output | None  # for --save-plan
-    imatrix_output: Output | None = None  # to keep the imatrix of `data`
-
-    def with_provenance(self, file: FilePlan, imatrix: Imatrix, entries: int) -> FilePlan:
-        """The keys take the same room whatever is counted, so sizes are known before any work."""
-        keys = provenance_keys(imatrix, str(self.job.options.imatrix or CALIBRATED), entries)
-        return file if file.preset is COPY else file.with_keys(keys | self.user_keys)
 
 
 def plan_quantize(job: QuantizeJob, reporter: Reporter) -> QuantizePlan:
@@ -83,7 +48,9 @@ def plan_quantize(job: QuantizeJob, reporter: Reporter) -> QuantizePlan:
     overrides = _read_overrides(options, reporter)
     imatrix = read_imatrix(user_path(options.imatrix)) if options.imatrix else None
     corpus = open_corpus(options.calibration, reporter) if job.calibrates else None
-    part, keys = _open_part(job, imatrix, reporter)
+    projector_preset(options)
+    parts = open_parts(job.source, reporter)
+    part, keys = _checked(parts.pop(TEXT), job, imatrix, reporter)
     # Every later read of the model feeds this hash, which spares a second pass over it.
     content = ContentDigest(part, JOB_WEIGHTS) if job.is_batch else None
     part, overrides = content.model if content else part, replace(overrides, keys=keys)
@@ -98,13 +65,20 @@ def plan_quantize(job: QuantizeJob, reporter: Reporter) -> QuantizePlan:
     report_fallbacks([output.plan for output in outputs if not output.target.has_size], reporter)
     rules = _rules_output(user_path(options.save_plan), outputs[0]) if options.save_plan else None
     uses_gptq, measures = targets[0].uses_gptq, targets[0].measures
-    data = tokenize_corpus(corpus, part, reporter, whole_shipped_text=uses_gptq) if corpus else None
-    return QuantizePlan(job, part, content, outputs, keys, imatrix, data, measures, scheduler, rules)
+    data = corpus and calibration_data(
+        corpus, part, parts.get(MMPROJ), reporter, whole_shipped_text=uses_gptq
+    )
+    plan = QuantizePlan(job, part, content, outputs, keys, imatrix, data, measures, scheduler, rules)
+    if MMPROJ in job.source.parts.declined or (is_gguf(part.files[0]) and not options.mmproj_type):
+        parts.pop(MMPROJ, None)  # it was opened only to encode images
+    return replace(plan, others=plan_other_parts(plan, parts, reporter))
 
 
-def _open_part(job: QuantizeJob, imatrix: Imatrix | None, reporter: Reporter) -> tuple[Model, Metadata]:
+def _checked(
+    part: Model, job: QuantizeJob, imatrix: Imatrix | None, reporter: Reporter
+) -> tuple[Model, Metadata]:
     """The text model, checked against the options, and the keys of --override-kv."""
-    options, part = job.options, open_model(job.source, reporter)
+    options = job.options
     if imatrix and options.imatrix:
         check_belongs(imatrix, Path(options.imatrix), part, options.allow_other_imatrix)
     names = [name for name, tensor in part.tensors.items() if is_quantizable(tensor)]
@@ -120,7 +94,8 @@ def _plan_output(
     part: Model, target: Target, overrides: Overrides, weighted: bool, where: Destination, reporter: Reporter
 ) -> OutputJob:
     has_imatrix = weighted or target.preset.needs_imatrix
-    plan = replace(plan_file(part, target.preset, overrides, has_imatrix, reporter), split=where.split)
+    planner = plan_projector if part.purpose == "projector" else plan_file
+    plan = replace(planner(part, target.preset, overrides, has_imatrix, reporter), split=where.split)
     if target.has_size:
         refuse_requantizing([choice.source for choice in plan.choices if choice.is_free], overrides)
     if target.preset.is_quantized:
@@ -128,7 +103,8 @@ def _plan_output(
     plan, label = target.labelled(part, plan)
     plan = plan.with_keys(overrides.keys)
     require_room_for_keys(plan.layout)
-    output = where.output_for(part, label)
+    is_projector = part.purpose == "projector"
+    output = output_alone(MMPROJ, part, label, where) if is_projector else where.output_for(part, label)
     if not target.has_size:  # else the shards are not known yet
         report_split(plan.layout, output, reporter)
     return OutputJob(part, target, plan, output)

@@ -14,6 +14,7 @@ from ggufkit.engine.device import Device
 from ggufkit.engine.footprint import estimate_seconds, forward_footprint
 from ggufkit.engine.machine import Machine
 from ggufkit.engine.network import Network
+from ggufkit.engine.spans import spans_of
 from ggufkit.evaluate.divergence import comparison_footprint
 from ggufkit.evaluate.logits import Doubles
 from ggufkit.evaluate.paired import is_clearly_worse, metric_of, scorer_against
@@ -42,10 +43,12 @@ _PIECE_WEIGHTS = 1 << 17
 class HeldOut:
     network: Network
     chunks: Chunks
-    text: Literal["held-back", "shipped evaluation"]
+    text: Literal["held-back", "shipped evaluation"]  # a tower with few images has no chunks, and no check
 
     def footprints(self, device: Device) -> list[Footprint]:
         """The layers' and the head's. Weights are encoded or decoded as they are loaded."""
+        if not self.chunks:
+            return []
         layers = forward_footprint(self.network, self.chunks, device)
         head = comparison_footprint(self.network.hparams, self.chunks)
         passes = replace(layers, disk=2 * layers.disk), head
@@ -66,8 +69,10 @@ class HeldOut:
         machine: Machine,
         store: Store,
         reporter: Reporter,
-    ) -> QualityCheck:
+    ) -> QualityCheck | None:
         """`file` has all its tensors. `plain` is never written: its rows are encoded when they are read."""
+        if not self.chunks:
+            return None
         source = self.network.model
         score = scorer_against(source, self.chunks, machine, store, reporter)
         with ThreadPoolExecutor(machine.ahead) as pool:
@@ -102,9 +107,11 @@ class HeldOut:
 def hold_out(data: CalibrationData) -> tuple[HeldOut, CalibrationData]:
     """The chunks for the check, and those left for calibration. A short text is left whole."""
     count = min(len(data.chunks) // _ONE_IN, max(1, _MAX_TOKENS // data.chunk_size))
-    held = set(np.random.default_rng(1).permutation(len(data.chunks))[:count].tolist())
+    is_tower = data.network.model.purpose == "projector"
+    order = np.random.default_rng(1).permutation(len(data.chunks)).tolist()
+    held = set([index for index in order if is_tower or not spans_of(data.chunks[index])][:count])
     chunks = [data.chunks[index] for index in sorted(held)]
-    if sum(len(chunk) for chunk in chunks if len(chunk) >= _MIN_CHUNK_SIZE) >= _MIN_TOKENS:
+    if is_tower or sum(len(chunk) for chunk in chunks if len(chunk) >= _MIN_CHUNK_SIZE) >= _MIN_TOKENS:
         left = [chunk for index, chunk in enumerate(data.chunks) if index not in held]
         return HeldOut(data.network, chunks, "held-back"), replace(data, chunks=left)
     size = min(_SHIPPED_CHUNK_SIZE, longest_chunk(model := data.network.model))

@@ -1,41 +1,71 @@
 """Carrying out a plan of any number of outputs, or saying what it would give."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from ggufkit.pipeline.outputs import OutputJob
 from ggufkit.pipeline.quantize import fast
 from ggufkit.pipeline.quantize.plan import QuantizePlan
 from ggufkit.pipeline.results import Estimate, ModelFile
+from ggufkit.pipeline.upstream import inputs_of
 from ggufkit.quantize.plan.file_plan import require_imatrix_where_needed
 from ggufkit.runtime.progress import Reporter
-from ggufkit.storage.output import write_whole
+from ggufkit.storage.output import OutputSet, write_whole
 
 
 def preview(plan: QuantizePlan, reporter: Reporter) -> tuple[list[ModelFile], Estimate]:
-    """A target size is measured here too, for its types are known no other way."""
-    if plan.measures:
-        from ggufkit.pipeline.quantize import measured  # imports torch
-
-        outputs, estimate = measured.preview(plan, reporter)
-    else:
-        outputs, estimate = fast.preview(plan)
-    _save_rules(plan, outputs)
-    return [job.describe(written=False) for job in outputs], estimate
+    """Every file, the other parts' too. A target size is measured, for its types are known no other way."""
+    jobs, estimate = [], Estimate(0, 0, 0)
+    for part in plan.parts:
+        outputs, more = _preview_part(part, reporter)
+        jobs, estimate = jobs + outputs, estimate.then(more)
+        _save_rules(part, outputs)
+    return [job.describe(written=False) for job in jobs], estimate
 
 
 def execute(plan: QuantizePlan, reporter: Reporter) -> list[ModelFile]:
-    has_imatrix = bool(plan.imatrix or plan.data)
-    for job in plan.outputs:
-        require_imatrix_where_needed(job.plan, lambda name: has_imatrix and plan.job.options.selects(name))
-        job.require_writable()
-    if plan.measures:
+    """Every file. The other parts' wait for a text model, and take their names with it."""
+    for part in plan.parts:
+        for job in part.outputs:
+            require_imatrix_where_needed(job.plan, part.is_weighted)
+            job.require_writable()
+    jobs = []
+    with OutputSet() as together:
+        for part in plan.parts:
+            joined = replace(part, outputs=[job.joining(together) for job in part.outputs])
+            jobs += (
+                outputs := _write_part(joined, together.publish if part is plan else lambda: None, reporter)
+            )
+        together.publish()
+    _save_rules(plan, outputs)
+    return [job.describe(written=job.output.path not in together.kept) for job in jobs]
+
+
+def _preview_part(plan: QuantizePlan, reporter: Reporter) -> tuple[list[OutputJob], Estimate]:
+    before = Estimate(0, 0, 0)
+    if plan.data and plan.data.upstream and plan.has_work:
+        before = plan.data.upstream.schedule(plan.scheduler, plan.first_path).estimate
+    if not plan.measures:
+        outputs, estimate = fast.preview(plan)
+        return outputs, before.then(estimate)
+    from ggufkit.pipeline.quantize import measured  # imports torch
+
+    runs = plan.data if any(job.target.has_size for job in plan.outputs) else None
+    with inputs_of(runs, plan.scheduler, plan.first_path, reporter):
+        outputs, estimate = measured.preview(plan, reporter)
+    return outputs, before.then(estimate)
+
+
+def _write_part(plan: QuantizePlan, publish: Callable[[], None], reporter: Reporter) -> list[OutputJob]:
+    """`publish` is called while the working data is still there, for another try if it fails."""
+    if not plan.has_work:
+        return []
+    with inputs_of(plan.data, plan.scheduler, plan.first_path, reporter):
+        if not plan.measures:
+            return fast.execute(plan, publish, reporter)
         from ggufkit.pipeline.quantize import measured
 
-        outputs = measured.execute(plan, reporter)
-    else:
-        outputs = fast.execute(plan, reporter)
-    _save_rules(plan, outputs)
-    return [job.describe(written=True) for job in outputs]
+        return measured.execute(plan, publish, reporter)
 
 
 def _save_rules(plan: QuantizePlan, outputs: Sequence[OutputJob]) -> None:

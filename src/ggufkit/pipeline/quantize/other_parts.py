@@ -1,0 +1,78 @@
+"""Planning the files that go beside a quantized text model."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ggufkit.convert.options import MMPROJ, MTP
+from ggufkit.format.metadata import EFFORT_KEY, Metadata, string
+from ggufkit.format.model import Model
+from ggufkit.pipeline.other_files import output_beside, plan_projector, sixteen_bit
+from ggufkit.pipeline.outputs import OutputJob
+from ggufkit.pipeline.quantize.job import QuantizePlan
+from ggufkit.pipeline.specs import Quantization
+from ggufkit.pipeline.target import Target
+from ggufkit.quantize.codecs.registry import CODECS
+from ggufkit.quantize.plan.file_plan import plan_file, report_fallbacks
+from ggufkit.quantize.plan.overrides import Overrides
+from ggufkit.quantize.plan.presets import COPY, Preset, find_preset
+from ggufkit.runtime.errors import UsageError
+from ggufkit.runtime.progress import Reporter
+from ggufkit.runtime.units import human_size
+
+
+def projector_preset(options: Quantization) -> Preset | None:
+    if options.mmproj_type is None:
+        return None
+    preset = find_preset(options.mmproj_type)
+    if preset is COPY or preset.name == "MXFP4_MOE":
+        raise UsageError(f"A projector cannot be {preset.name}.", "Choose a type such as Q8_0 or F16.")
+    return preset
+
+
+def plan_other_parts(
+    text: QuantizePlan, parts: Mapping[str, Model], reporter: Reporter
+) -> list[QuantizePlan]:
+    plans = []
+    if MMPROJ in parts:
+        plans.append(_plan_projector(text, parts[MMPROJ], reporter))
+    if MTP in parts:
+        plans.append(_plan_drafts(text, parts[MTP], reporter))
+    if plans and text.job.targets[0].has_size:
+        sizes = (
+            f"{job.output.path.name} ({human_size(job.max_size)})" for plan in plans for job in plan.outputs
+        )
+        reporter.note(f"The target is for the text model alone. It does not count {' or '.join(sizes)}.")
+    return plans
+
+
+def _plan_projector(text: QuantizePlan, part: Model, reporter: Reporter) -> QuantizePlan:
+    """One for all types."""
+    preset = projector_preset(text.job.options) or sixteen_bit(part)
+    data = text.data.upstream.data if text.data and text.data.upstream and preset.is_quantized else None
+    if not data and CODECS[preset.base].needs_imatrix:
+        raise UsageError(f"A projector in {preset.name} needs calibration.", "Give images with --images.")
+    target = Target(preset, "best" if data else "fast")
+    overrides = Overrides(pure=True, allow_requantize=text.job.options.allow_requantize)
+    plan = plan_projector(part, preset, overrides, bool(data), reporter)
+    report_fallbacks([plan], reporter)
+    if data:
+        plan = plan.with_keys({EFFORT_KEY: string(target.effort)})
+    job = OutputJob(part, target, plan, output_beside(MMPROJ, part, preset.name, text.outputs[0].output))
+    return replace(_beside(text, part, [job]), data=data, measures=bool(data))
+
+
+def _plan_drafts(text: QuantizePlan, part: Model, reporter: Reporter) -> QuantizePlan:
+    """One for each type."""
+    jobs = []
+    for job in text.outputs:
+        preset = job.plan.preset
+        plan = plan_file(part, preset, Overrides(), False, reporter)
+        jobs.append(OutputJob(part, Target(preset), plan, output_beside(MTP, part, preset.name, job.output)))
+    return _beside(text, part, jobs)
+
+
+def _beside(text: QuantizePlan, part: Model, outputs: list[OutputJob]) -> QuantizePlan:
+    """The user's rules and keys are for the text model."""
+    options = Quantization(cache_dir=text.job.options.cache_dir)
+    job = replace(text.job, targets=[output.target for output in outputs], options=options, is_batch=False)
+    return QuantizePlan(job, part, None, outputs, Metadata(), None, None, False, text.scheduler, None)

@@ -1,0 +1,68 @@
+"""Running one part of a model to give another its input: a tower for the text model, and that for a draft."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from ggufkit.pipeline.calibration import CalibrationData
+from ggufkit.pipeline.scheduler import Schedule, Scheduler
+from ggufkit.runtime.progress import Reporter
+from ggufkit.storage.store import Store
+
+
+class Upstream:
+    """The final hidden states of each chunk of `data`. They can be read while they are `computed`."""
+
+    def __init__(self, data: CalibrationData, work: str) -> None:
+        self.data = data
+        self._work = work  # as in "Encoding the images"
+        self._store: Store | None = None
+
+    def reader(self, index: int) -> Callable[[], np.ndarray]:
+        def read() -> np.ndarray:
+            assert self._store is not None, "the rows are read only while they are computed"
+            return self._store[f"{index}"]
+
+        return read
+
+    def schedule(self, scheduler: Scheduler, output: Path) -> Schedule:
+        from ggufkit.engine import footprint  # imports torch
+
+        network, chunks = self.data.network, self.data.chunks
+        forward = footprint.forward_footprint(network, chunks, scheduler.device)
+        seconds = partial(footprint.estimate_seconds, network, chunks)
+        return scheduler.schedule(self._work, [forward], seconds, forward.disk, output)
+
+    @contextmanager
+    def computed(self, scheduler: Scheduler, output: Path, reporter: Reporter) -> Iterator[None]:
+        """The rows wait on the disk beside `output`. A block within another of these does no work."""
+        from ggufkit.engine.runner import Runner
+        from ggufkit.pipeline.working_data import temporary_data
+
+        if self._store is not None:
+            yield
+            return
+        network, chunks = self.data.network, self.data.chunks
+        with inputs_of(self.data, scheduler, output, reporter):
+            schedule = self.schedule(scheduler, output)
+            with temporary_data(schedule) as store:
+                advance = reporter.task(self._work, len(network.layer_stages) * len(chunks))
+                runner, work = Runner(network, schedule.machine), store.part("forward")
+                for index, rows in enumerate(runner.final_states(chunks, work, advance=advance)):
+                    store[f"{index}"] = rows.numpy()
+                work.clear()
+                self._store = store
+                try:
+                    yield
+                finally:
+                    self._store = None
+
+
+def inputs_of(
+    data: CalibrationData | None, scheduler: Scheduler, output: Path, reporter: Reporter
+) -> AbstractContextManager[None]:
+    """Within this block, the data's chunks can be run."""
+    return data.upstream.computed(scheduler, output, reporter) if data and data.upstream else nullcontext()
