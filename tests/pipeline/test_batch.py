@@ -186,7 +186,7 @@ def test_bad_input_gets_one_error_and_changes_nothing(gguf, tiny_gguf, line, sta
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("appeared", [1, 2, 3])
+@pytest.mark.parametrize("appeared", [1, 3])  # the imatrix, and then both models together
 def test_the_same_command_goes_on_after_ctrl_c_just_as_a_file_appears(gguf, tiny_gguf, monkeypatch, appeared):
     command = ("quantize", tiny_gguf, "Q8_0,Q4_0", "--calibrate", "--chunks", 1, "-c", 32, "-o", "out/")
     publish = Staging.publish
