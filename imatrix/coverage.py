@@ -55,7 +55,7 @@ def report_coverage(tokens: Mapping[str, np.ndarray], reporter: Reporter) -> Non
 
 def report_idle_layers(network: Network, reporter: Reporter) -> None:
     """Names the layers that a file holds and the forward pass skips, such as prediction layers."""
-    stacks = network.graph.stacks
+    stacks = [stack for stack in network.graph.stacks if stack.embed]
     layers = [f"{stack.prefix}.{n}" for stack in stacks for n in range(stack.depth(network.hparams))]
     if idle := [layer for layer in layers if f"{layer}." not in network.layers]:
         reporter.note(f"Calibration never runs {listing(idle)}, whose tensors get no entry in the imatrix.")
