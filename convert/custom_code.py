@@ -15,6 +15,7 @@ _STOCK = """
     mlp_bias lm_head_bias tie_word_embeddings rope_parameters rope_scaling rope_theta partial_rotary_factor
     original_max_position_embeddings is_causal is_decoder is_encoder_decoder add_cross_attention text_config
     quantization_config num_nextn_predict_layers mtp_num_hidden_layers max_sequence_length layer_types
+    vision_config
 """
 _STOCK_EXPERTS = """
     num_experts num_local_experts num_experts_per_tok moe_intermediate_size output_router_logits

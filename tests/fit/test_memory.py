@@ -8,7 +8,7 @@ import ggufkit
 from fixtures.real_shapes import CONFIGS, renamed, save_sparse, shaped_model
 from ggufkit.families import all_families
 from ggufkit.fit.buffers import CACHE_TYPES, PLAIN_ARCHITECTURES
-from ggufkit.format.metadata import ValueType, f32, numbers, u32
+from ggufkit.format.metadata import f32, u32
 
 MIB = 1 << 20
 
@@ -59,13 +59,8 @@ def test_each_cache_type(llama, tmp_path, cache_type):
 @pytest.mark.parametrize("architecture", PLAIN_ARCHITECTURES)
 def test_architectures_beyond_the_families(llama, tmp_path, architecture):
     """With a window among the keys, which none of them may apply."""
-    alike = {"qwen2vl": "qwen2", "qwen3vl": "qwen3", "hunyuan-dense": "qwen3", "qwen3vlmoe": "qwen3_moe"}
-    config = CONFIGS[(alike | {"granitemoe": "mixtral"}).get(architecture, "llama")]
-    keys = {
-        "attention.sliding_window": u32(128),
-        "logit_scale": f32(8),
-        "rope.dimension_sections": numbers(ValueType.INT32, [24, 20, 20, 0]),
-    }
+    config = CONFIGS[{"hunyuan-dense": "qwen3", "granitemoe": "mixtral"}.get(architecture, "llama")]
+    keys = {"attention.sliding_window": u32(128), "logit_scale": f32(8)}
     model = shaped_model(config | {"tie_word_embeddings": architecture == "gemma"})
     file = save_sparse(tmp_path / "m.gguf", renamed(model, architecture, keys))
     assert f"= {architecture}\n" in compared(llama, file, 4096)[1]

@@ -41,7 +41,7 @@ def family_of_config(config: Config) -> tuple[Family, Config]:
     """The family, and the text model's config with that family's defaults."""
     if "text_config" in config:
         inner = config.section("text_config")
-        outer = {key: config.fields[key] for key in (_TIED, "vocab_size") if key in config}
+        outer = {key: config.fields[key] for key in (_TIED, "vocab_size", "vision_config") if key in config}
         candidates, text = [config, inner], inner.with_defaults(outer)
         if config.flag(_TIED, False):  # the head is the wrapper's
             text = replace(text, fields={**text.fields, _TIED: True})

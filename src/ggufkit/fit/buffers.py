@@ -13,7 +13,7 @@ from ggufkit.runtime.errors import GgufkitError, UsageError
 # llama.cpp fixes windows and recurrent layers in the code of each architecture.
 PLAIN_ARCHITECTURES = (
     *("ernie4_5", "exaone", "gemma", "granite", "granitemoe", "hunyuan-dense", "internlm2", "minicpm"),
-    *("qwen2vl", "qwen3vl", "qwen3vlmoe", "smollm3"),
+    "smollm3",
 )
 CONTEXT_STEP = 256  # llama.cpp rounds the length of every cache up to this
 CACHE_TYPES = ("f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")

@@ -17,6 +17,7 @@ ATTENTION_FACTOR = "rope.scaling.attn_factor"
 ORIGINAL_CONTEXT = "rope.scaling.original_context_length"
 ORIGINAL = "original_max_position_embeddings"
 ORIGINAL_STATED = "original_is_stated"  # or else it is max_position_embeddings
+UNSCALED = ("default", "mrope")  # the second is Qwen2-VL's earlier name for it
 _STILL = 1e30  # a factor that stops a pair from turning
 
 
@@ -58,7 +59,7 @@ def rope_fields(config: Config, layer_type: str | None = None) -> Config:
     for section in sections:
         fields |= {key: value for key, value in section.fields.items() if key in section}
         if kind := section.text("rope_type", section.text("type", "")).lower():
-            fields["rope_type"] = kind
+            fields["rope_type"] = "default" if kind in UNSCALED else kind
     if fields["rope_type"] in ("su", "yarn") and "long_factor" in fields:  # Phi-3's earlier names for it
         fields["rope_type"] = "longrope"
     if ORIGINAL in config and not layer_type:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ggufkit.families.config.rope import ORIGINAL, widest_rope
+from ggufkit.families.config.rope import ORIGINAL, UNSCALED, widest_rope
 from ggufkit.families.config.windows import FULL, SLIDING
 from ggufkit.runtime.errors import problems_error
 from ggufkit.sources.config import Config
@@ -31,7 +31,7 @@ def _values(section: Config) -> dict[str, Any]:
     values = {key: value for key, value in section.fields.items() if key in section and "mrope" not in key}
     values[_TYPE] = section.text(_TYPE, section.text("type", "default")).lower()
     values.pop("type", None)
-    if values[_TYPE] == "default":
+    if values[_TYPE] in UNSCALED:
         del values[_TYPE]
     elif values[_TYPE] in ("su", "yarn") and "long_factor" in values:
         values[_TYPE] = "longrope"
@@ -50,7 +50,7 @@ def _between_spellings(config: Config, defaults: Mapping[str, Any]) -> Iterator[
             yield f"{key} is {config.fields[key]!r}, and {section}.{_THETA} is {values[_THETA]!r}"
     if not scaling.fields:
         return
-    if scaling.text(_TYPE, scaling.text("type", "")) == "default":
+    if scaling.text(_TYPE, scaling.text("type", "")) in UNSCALED:
         old[_TYPE] = "default"
     # transformers reads rope_scaling in place of all rope_parameters, and fills it up with these.
     usual = {_THETA: 10000.0, _PARTIAL: 1.0, ORIGINAL: config.fields.get("max_position_embeddings")}

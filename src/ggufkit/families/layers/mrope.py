@@ -9,15 +9,13 @@ from ggufkit.format.metadata import ValueType, numbers
 from ggufkit.runtime.progress import Reporter
 from ggufkit.sources.config import Config
 
-_KEY, _FIELD = "rope.dimension_sections", "mrope_section"
+SECTIONS_KEY, _FIELD = "rope.dimension_sections", "mrope_section"
 _UNNOTICED = 1e-5  # radians for each row or column of an image
 
 
 def _consecutive(sections: list[int], pairs: int) -> tuple[int, ...]:
-    time, rows, columns = sections
-    return tuple(
-        1 if 0 <= n < rows else 2 if 0 <= n - rows < columns else 0 for n in range(-time, pairs - time)
-    )
+    axes = [axis for axis, count in enumerate(sections) for _ in range(min(count, pairs))]
+    return tuple((axes + [0] * pairs)[:pairs])
 
 
 def _interleaved(sections: list[int], pairs: int) -> tuple[int, ...]:
@@ -31,7 +29,9 @@ class MropeHparams(Hparams):
     @property
     def rope(self) -> Rope:
         rope, axes = super().rope, _interleaved if self.is_interleaved else _consecutive
-        return replace(rope, axes=axes([self.at(axis).count(_KEY, 0) for axis in range(3)], rope.dim // 2))
+        return replace(
+            rope, axes=axes([self.at(axis).count(SECTIONS_KEY, 0) for axis in range(3)], rope.dim // 2)
+        )
 
 
 def _sections(config: Config, default: list[int]) -> list[int]:
@@ -45,7 +45,7 @@ def with_consecutive_sections(description: Description, config: Config, default:
     sections, pairs = _sections(config, default), description.hparams["rope.dimension_count"].data // 2
     if sum(sections) != pairs:
         raise config.unsupported(f"the {_FIELD} {sections} for a head of {pairs} pairs")
-    return description | {_KEY: numbers(ValueType.INT32, [*sections, 0])}
+    return description | {SECTIONS_KEY: numbers(ValueType.INT32, [*sections, 0])}
 
 
 def with_interleaved_sections(
@@ -64,4 +64,4 @@ def with_interleaved_sections(
             f"llama.cpp cannot run the {_FIELD} {stated}, so it is written as {sections}. "
             "Results will differ from the source's for images, but not for text."
         )
-    return description | {_KEY: numbers(ValueType.INT32, [*sections, 0])}
+    return description | {SECTIONS_KEY: numbers(ValueType.INT32, [*sections, 0])}
