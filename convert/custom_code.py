@@ -30,7 +30,8 @@ _NOT_THE_MODEL = """
     min_length do_sample early_stopping num_beams num_beam_groups diversity_penalty temperature top_k top_p
     typical_p repetition_penalty length_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size
     bad_words_ids num_return_sequences remove_invalid_values suppress_tokens begin_suppress_tokens
-    cache_implementation model_name transformers.js_config
+    cache_implementation model_name transformers.js_config sentence_transformers
+    sbert_ce_default_activation_function
 """
 _BOOKKEEPING = re.compile(
     r"^_|^unsloth|^initializer_|dropout|pdrop$|dtype$|^transformers_version$|_token_(ids?|index)$"

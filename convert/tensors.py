@@ -16,7 +16,7 @@ from ggufkit.sources.config import Config
 
 # A multimodal model nests its text model, in transformers 4's way or in 5's, which can repeat the prefix.
 # Trainers also save a tower under it.
-_NESTING = re.compile(r"^(model\.|language_model\.|text_model\.)+")
+_NESTING = re.compile(r"^(model\.|language_model\.|text_model\.|nomic_bert\.)+")
 _INNER_TOWER = re.compile(r"^vision_tower\.vision_model\.")  # transformers 5 drops the second name
 # The top-level modules of towers, known or not.
 TOWER_MODULES = {

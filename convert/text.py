@@ -1,18 +1,21 @@
 """The text model: a checkpoint's config, tokenizer, model card and weights, as one lazy model."""
 
 from ggufkit.convert.custom_code import check_custom_code
-from ggufkit.convert.embedding import assumed_pooling, stated_pooling, without_head
+from ggufkit.convert.embedding import assumed_pooling, stated_pooling, with_dense, without_head
 from ggufkit.convert.general import general_metadata
 from ggufkit.convert.naming import default_name
 from ggufkit.convert.options import ConvertOptions
+from ggufkit.convert.reranker import find_reranker
 from ggufkit.convert.tensors import StoredTensors, embedding_rows, is_in_tower, map_tensors
 from ggufkit.families import family_of_config
+from ggufkit.families.bert import segment_warning
 from ggufkit.families.config.context import claim_context
 from ggufkit.families.config.ollama import warn_of_ollama
 from ggufkit.format.metadata import Metadata, string, u32
 from ggufkit.format.model import Model
 from ggufkit.runtime.progress import Reporter
 from ggufkit.sources.checkpoint import Checkpoint
+from ggufkit.sources.reranker import is_classifier
 from ggufkit.vocab.export.metadata import vocabulary_metadata
 from ggufkit.vocab.options import TOKENIZER_FILES
 
@@ -24,11 +27,16 @@ def open_text_model(checkpoint: Checkpoint, options: ConvertOptions, reporter: R
     description = family.describe(config, reporter)
     description = claim_context(config, description, options.config.keep_context_length, reporter)
     pooling = stated_pooling(checkpoint, family, reporter)
+    reranker = None if pooling else find_reranker(checkpoint, family, config, reporter)
+    description = with_dense(description, checkpoint, family, not options.vocab_only, reporter)
     weights = {} if options.vocab_only else checkpoint.weights()
     weights = {name: tensor for name, tensor in weights.items() if not is_in_tower(name)}
     classes = [] if options.vocab_only else checkpoint.config.texts("architectures")
-    if pooling := pooling or assumed_pooling(family, config, classes, weights, reporter):
-        family, description = without_head(family), description | {"pooling_type": u32(pooling)}
+    if reranker:
+        family, description = reranker.with_classifier(family, config), description | reranker.keys
+    elif pooling := pooling or assumed_pooling(family, config, classes, weights, reporter):
+        family = without_head(family, is_classifier(checkpoint.config))
+        description |= {"pooling_type": u32(pooling)}
     stored = StoredTensors(family, weights)
     name = options.name or default_name(checkpoint)
     architecture = {"general.architecture": string(family.architecture)}
@@ -45,6 +53,7 @@ def open_text_model(checkpoint: Checkpoint, options: ConvertOptions, reporter: R
             options=options.vocabulary,
             reporter=reporter,
             purpose=hparams.model.purpose,
+            pairs=reranker.prompt if reranker else None,
         )
     metadata[hparams.key("vocab_size")] = u32(len(tokenizer["tokenizer.ggml.tokens"].data))
     metadata |= {**tokenizer, **description.other_keys}
@@ -54,5 +63,7 @@ def open_text_model(checkpoint: Checkpoint, options: ConvertOptions, reporter: R
         tensors |= {tensor.name: tensor for tensor in description.tensors}
         tensors |= map_tensors(family, config, hparams, stored, reporter)
         warn_of_ollama(hparams, reporter)
+        if warning := segment_warning(hparams.model):
+            reporter.warn(warning)
     general = general_metadata(checkpoint, name, sum(t.weight_count for t in tensors.values()), reporter)
     return Model(Metadata(architecture | general | metadata), tensors, checkpoint.files)

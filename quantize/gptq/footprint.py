@@ -15,7 +15,7 @@ from ggufkit.engine.footprint import (
     scores_per_token,
 )
 from ggufkit.engine.network import Network, Role, Stage
-from ggufkit.format.model import TensorInfo
+from ggufkit.format.model import POOLED, TensorInfo
 from ggufkit.quantize.gptq.outer_products import TOKENS_AT_ONCE
 from ggufkit.quantize.gptq.yaqa import ROW_BLOCK
 from ggufkit.quantize.plan.mixes import is_quantizable
@@ -57,7 +57,7 @@ def backward_footprints(network: Network, chunks: Chunks, device: Device, hessia
     batch = batch_bytes(network, chunks, device)
     widest = max((tensor.row_length for tensor in outside), default=hparams.hidden_size)
     embedding = FLOAT * widest * (3 * widest + 2 * _unsummed(widest, tokens)) * hessians
-    logits = FLOAT * logits_at_once(hparams) * (model.purpose not in ("embedding", "projector"))
+    logits = FLOAT * logits_at_once(hparams) * (model.purpose not in (*POOLED, "projector"))
     head = (
         hparams.vocab_size * hparams.hidden_size * size * bool(logits) + _WAITING_RESULTS * logits + embedding
     )

@@ -1,9 +1,6 @@
 """Decoders that sentence-transformers has made embedding models."""
 
 import shutil
-import subprocess
-import time
-from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -16,8 +13,8 @@ from fixtures.checkpoints import cosines, edit_config, load_reference, run_refer
 from fixtures.comparison import convert
 from fixtures.families import all_cases
 from fixtures.families.bert import save_modules
-from fixtures.ollama import free_port, request_json
 from fixtures.readers import metadata_of, types_of
+from fixtures.retrieval import serving
 from fixtures.tokenizers import add_tokens, save_byte_level_bpe, write_json
 from ggufkit.engine.machine import Machine
 from ggufkit.engine.runner import Runner
@@ -69,25 +66,11 @@ def expected(saved):
     return np.array([run_reference(source, tokenizer.encode(text))[-1] for text in TEXTS])
 
 
-def served_embeddings(llama, file):
-    port = free_port()
-    command = llama.command("llama-server", "-m", file, "--host", "127.0.0.1", "--port", port, "--embeddings")
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            while server.poll() is None:
-                with suppress(OSError, RuntimeError):  # it is starting
-                    request_json(f"http://127.0.0.1:{port}/health")
-                    break
-                time.sleep(0.05)
-            return request_json(f"http://127.0.0.1:{port}/v1/embeddings", {"input": TEXTS})
-        finally:
-            server.kill()
-
-
 def test_the_server_embeds_as_transformers_does(qwen, expected, llama):
     result = ggufkit.convert_model(qwen, qwen.parent, outtype="f32")
     assert result.purpose == "embedding"
-    answer = served_embeddings(llama, result.path)
+    with serving(llama, result.path, "--embeddings") as post:
+        answer = post("/v1/embeddings", {"input": TEXTS})
     assert cosines(expected, [row["embedding"] for row in answer["data"]]).min() > 0.9999
 
 
@@ -143,7 +126,7 @@ def test_a_bare_model_without_modules_can_only_embed(qwen):
     assert read_model(convert(qwen)[0]).purpose == "decoder"
 
 
-def test_a_reranker_stays_a_decoder(own_llama):
+def test_a_reranker_that_llama_cpp_cannot_rank_with_stays_a_decoder(own_llama):
     kinds = ("base.modules.transformer.Transformer", "cross_encoder.modules.logit_score.LogitScore")
     write_json(own_llama / "modules.json", [{"type": f"sentence_transformers.{kind}"} for kind in kinds])
     assert "output.weight" in types_of(convert(own_llama)[0])
@@ -156,7 +139,7 @@ def test_a_reranker_stays_a_decoder(own_llama):
         (lambda folder: save_modules(folder, "weightedmean_tokens", "max_tokens"), "pooling"),
         (partial(edit_config, is_causal=False), "bidirectional attention"),
         (
-            partial(edit_config, architectures=["Gemma3TextModel"], use_bidirectional_attention=True),
+            partial(edit_config, architectures=["Gemma3Model"], use_bidirectional_attention=True),
             "convert_hf_to_gguf.py",
         ),
         (partial(edit_config, architectures=["T5Model"]), "embedding model of the encoder"),

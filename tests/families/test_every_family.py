@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from gguf import MODEL_ARCH, GGUFWriter, get_tensor_name_map
+from gguf import MODEL_ARCH_NAMES, GGUFWriter, get_tensor_name_map
 
 import ggufkit
 from fixtures.checkpoints import cosines, load_reference, mean_divergence, run_reference
@@ -125,12 +125,14 @@ def pad_encoder(model):
 
 def write_imatrix_from_hooks(converted, chunks, path):
     """For the models whose chunks llama-imatrix cannot frame. The gguf package names the tensors."""
-    names = get_tensor_name_map(MODEL_ARCH.BERT if converted.purpose == "embedding" else MODEL_ARCH.T5, 8)
+    architectures = {name: architecture for architecture, name in MODEL_ARCH_NAMES.items()}
+    names = get_tensor_name_map(architectures[read_model(converted.file).architecture], 8)
     model, inputs = load_reference(converted.checkpoint, converted.purpose), {}
     if converted.purpose == "encoder-decoder":
         pad_encoder(model)
     for source, module in model.named_modules():
-        if isinstance(module, torch.nn.Linear) and "blk." in (name := names.get_name(source) or ""):
+        name = names.get_name(source.replace("self_attn.q_proj", "attn.Wqkv"))  # nomic-bert's are fused
+        if isinstance(module, torch.nn.Linear) and "blk." in (name or ""):
             seen = inputs[name] = []
             module.register_forward_pre_hook(
                 lambda module, arguments, seen=seen: seen.append(arguments[0][0])

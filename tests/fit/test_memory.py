@@ -35,7 +35,13 @@ def compared(llama, file, context, cache_type="f16", flash_attention=True):
 
 def test_every_decoder_family_has_a_shape():
     covered = {config["model_type"] for config in CONFIGS.values()}
-    assert {family.model_type for family in all_families()} - covered == {"bert", "xlm-roberta", "t5"}
+    assert {family.model_type for family in all_families()} - covered == {
+        "bert",
+        "xlm-roberta",
+        "modernbert",
+        "nomic_bert",
+        "t5",
+    }
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from ggufkit.format.metadata import Metadata, Value, boolean, string
-from ggufkit.format.model import Purpose
+from ggufkit.format.model import POOLED, Purpose
 from ggufkit.runtime.errors import GgufkitError, UsageError, listing, problems_error
 from ggufkit.runtime.limits import TOKENS
 from ggufkit.runtime.memory import return_freed_memory
@@ -20,6 +20,7 @@ from ggufkit.vocab.export.chat import (
     prepare_for_chat,
     template_metadata,
 )
+from ggufkit.vocab.export.pairs import PairPrompt, with_pair_keys
 from ggufkit.vocab.export.special_tokens import (
     configured_stops,
     generation_metadata,
@@ -62,17 +63,19 @@ def vocabulary_metadata(
     options: VocabOptions,
     reporter: Reporter,
     purpose: Purpose | None = None,
+    pairs: PairPrompt | None = None,
 ) -> Metadata:
     """Every `tokenizer.*` key, with exactly `rows` tokens if that is given.
 
     The result also holds `general.name` if llama.cpp would tokenize wrongly under `model_name`.
     A decoder's prompts get no EOS. For any other `purpose`, or none, the tokenizer decides.
+    `pairs` is for a reranker.
     """
     _check_pre(options)
     config = TokenizerConfig(folder)
     source = _open(config, options, purpose, reporter)
     size = source.size if rows is None else rows
-    templates = template_metadata(config, reporter)
+    templates = Metadata() if pairs else template_metadata(config, reporter)  # a reranker cannot chat
     if size < source.size:
         _check_droppable(source, config, templates, size, reporter)
     elif size > source.size:
@@ -85,7 +88,7 @@ def vocabulary_metadata(
     metadata = table.metadata()
     metadata |= special_token_metadata(source, config, size, reporter) | templates
     metadata |= stop_metadata(source, config, metadata, size, reporter)
-    if purpose != "embedding":
+    if purpose not in POOLED:
         metadata |= generation_metadata(config, size, reporter)
     name = _model_name(source, model_name, templates, size, reporter)
     metadata["general.name"] = string(name)
@@ -94,6 +97,8 @@ def vocabulary_metadata(
     if str(config.model.get("model_type")).startswith("gemma4"):
         metadata |= _gemma4_keys(source, metadata)
     _check_parity(source, metadata, options, reporter)
+    if pairs:
+        metadata = with_pair_keys(source, config, metadata, pairs)
     if name == model_name:
         del metadata["general.name"]
     return metadata

@@ -27,8 +27,15 @@ def as_tokenizer_json(
     parts["added_tokens"] = [{"id": vocab[text], **token.__getstate__()} for text, token in added.items()]
     before, after = ([{"SpecialToken": {"id": t, "type_id": 0}}] if t in vocab else [] for t in (bos, eos))
     single = [*before, {"Sequence": {"id": "A", "type_id": 0}}, *after]
+    # RoBERTa's BPE doubles the token between two texts.
+    second = [*after * (parts["model"]["type"] == "BPE"), {"Sequence": {"id": "B", "type_id": 1}}, *after]
     tokens = {t: {"id": t, "ids": [vocab[t]], "tokens": [t]} for t in (bos, eos) if t in vocab}
-    template = {"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": tokens}
+    template = {
+        "type": "TemplateProcessing",
+        "single": single,
+        "pair": single + second,
+        "special_tokens": tokens,
+    }
     document = parts | {"post_processor": template}
     return JsonSource(path, document, json.dumps(document, default=serialized), config, None)
 

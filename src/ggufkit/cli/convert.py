@@ -15,7 +15,7 @@ def _list_models(asked: bool) -> None:
     if asked:
         from ggufkit.families import all_families
 
-        show(*(name for family in all_families() for name in family.classes))
+        show(*dict.fromkeys(name for family in all_families() for name in family.classes))
         raise typer.Exit
 
 

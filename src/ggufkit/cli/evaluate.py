@@ -1,6 +1,7 @@
 """`gguf eval`."""
 
 import math
+import textwrap
 from typing import Annotated
 
 import typer
@@ -27,7 +28,7 @@ def evaluate(
     encoding: options.Encoding = None,
     columns: options.Columns = None,
     plot: Annotated[
-        str | None, option("-o --plot OUT.png", "Plot KL divergence against size: PNG, SVG or PDF.")
+        str | None, option("-o --plot OUT.png", "Plot the error against size: PNG, SVG or PDF.")
     ] = None,
     vocab_type: options.VocabType = None,
     pre: options.Pre = None,
@@ -43,7 +44,9 @@ def evaluate(
     quiet: options.Quiet = False,
     as_json: options.Json = False,
 ) -> None:
-    """Score files by KL divergence against the model that they were made from.
+    """Score files against the model that they were made from.
+
+    The score is KL divergence, or cosine for an embedding model, or rank agreement for a reranker.
 
     \b
     Example:
@@ -73,8 +76,29 @@ def evaluate(
     if as_json:
         show_json(result)
     else:
-        _show_table(result, [file for file in files if file not in result.skipped])
+        show_table = _show_table if result.metric == "KL divergence" else _show_retrieval_table
+        show_table(result, [file for file in files if file not in result.skipped])
+        if result.plot:
+            show(f"Wrote {result.plot}")
     raise typer.Exit(0 if all(file.finite for file in result.files) else 1)
+
+
+def _show_retrieval_table(result: "ggufkit.Evaluation", names: list[str]) -> None:
+    from ggufkit.pipeline.score_table import score_table
+
+    table = score_table(result)
+    rows = [(*_HEADINGS[:3], *table.headings)]
+    rows += [
+        (*_facts(name, file), *cells)
+        for name, file, cells in zip(names, result.files, table.rows, strict=True)
+    ]
+    show(
+        *terminal.columns(rows, right=range(1, len(rows[0])), indent=""),
+        "",
+        f"Reference: {result.reference}",
+        f"Scored {plural(result.tokens, 'token')} of {', '.join(result.datasets)}.",
+        *textwrap.wrap(table.meaning, 100),
+    )
 
 
 def _show_table(result: "ggufkit.Evaluation", names: list[str]) -> None:
@@ -84,7 +108,7 @@ def _show_table(result: "ggufkit.Evaluation", names: list[str]) -> None:
     rows = [
         _HEADINGS,
         *(_row(name, file, decimals) for name, file in zip(names, result.files, strict=True)),
-        ("reference", "", "", "", "", _perplexity(result.reference_perplexity), ""),
+        ("reference", "", "", "", "", _perplexity(result.reference_perplexity or 0), ""),
     ]
     show(
         *terminal.columns(rows, right=range(1, len(_HEADINGS)), indent=""),
@@ -93,12 +117,14 @@ def _show_table(result: "ggufkit.Evaluation", names: list[str]) -> None:
         f"Scored {plural(result.tokens, 'token')} in {plural(result.chunks, 'chunk')} of "
         f"{', '.join(result.datasets)}. KL divergence is in nats, +/- its standard error.",
     )
-    if result.plot:
-        show(f"Wrote {result.plot}")
+
+
+def _facts(name: str, file: "ggufkit.FileScore") -> tuple[str, ...]:
+    return name, human_size(file.size), f"{file.bits_per_weight:.2f}"
 
 
 def _row(name: str, file: "ggufkit.FileScore", decimals: int) -> tuple[str, ...]:
-    facts = name, human_size(file.size), f"{file.bits_per_weight:.2f}"
+    facts = _facts(name, file)
     if file.perplexity is None:
         return *facts, "not finite", "-", "-", "-"
     return (

@@ -1,6 +1,6 @@
 """Text as chunks of token ids, cut as llama-imatrix cuts it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from ggufkit.corpus.replay import Item
 from ggufkit.corpus.stream import TokenStream
@@ -15,7 +15,7 @@ from ggufkit.vocab.llama_cpp.tokenizer import Tokenizer
 Ids = list[int]
 
 SHIPPED_TOKENS = 32 * 512  # how much of the shipped text is used unless asked otherwise
-_FEW_TOKENS = 1024  # llama-imatrix refuses less than this at its default chunk size
+FEW_TOKENS = 1024  # llama-imatrix refuses less than this at its default chunk size
 
 
 def longest_chunk(model: Model) -> int:
@@ -55,7 +55,7 @@ def cut_chunks(
         if len(chunks) != limit:
             chunks.append(_with_special_tokens(chunk, bos, eos, decoder_start))
             used.add(index)
-        if len(chunks) == limit and tokens >= _FEW_TOKENS:
+        if len(chunks) == limit and tokens >= FEW_TOKENS:
             break
     for stream in streams:
         stream.report(reporter)
@@ -65,14 +65,21 @@ def cut_chunks(
         )
     if limit is not None and limit > len(chunks):
         reporter.note(f"The text has only {plural(len(chunks), 'chunk')} to use, not {limit:,}.")
+    report_shortage(texts, used, tokens, for_evaluation, reporter)
+    return chunks
+
+
+def report_shortage(
+    texts: Sequence[Text], used: Container[int], tokens: int, for_evaluation: bool, reporter: Reporter
+) -> None:
+    """`used` has the indexes of the texts that gave a chunk."""
     if unused := [text.name for index, text in enumerate(texts) if index not in used]:
         reporter.warn(f"None of the chunks used comes from {listing(unused)}.")
-    if tokens < _FEW_TOKENS:
+    if tokens < FEW_TOKENS:
         reporter.warn(
             f"The text gives only {plural(tokens, 'token')}, which is too few for a dependable "
             f"{'measurement' if for_evaluation else 'imatrix'}. Use more text."
         )
-    return chunks
 
 
 def _with_special_tokens(chunk: Ids, bos: Ids, eos: Ids, decoder_start: Ids) -> Ids:

@@ -11,9 +11,9 @@ from ggufkit.runtime.progress import Reporter
 _USUAL = {
     "messages": ("messages", "conversations", "conversation"),
     "text": ("text",),
-    "prompt": ("prompt", "instruction", "question"),
+    "prompt": ("prompt", "instruction", "question", "query"),
     "input": ("input", "context"),
-    "completion": ("completion", "output", "response", "chosen", "answer"),
+    "completion": ("completion", "output", "response", "chosen", "answer", "document", "passage", "positive"),
     "system": ("system", "system_prompt"),
     "history": ("history",),
     "tools": ("tools",),

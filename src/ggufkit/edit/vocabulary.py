@@ -4,6 +4,7 @@ from ggufkit.format.metadata import Metadata, ValueType, u32
 from ggufkit.format.model import Model
 from ggufkit.runtime.errors import GgufkitError, UsageError
 from ggufkit.runtime.progress import Reporter
+from ggufkit.vocab.llama_cpp.pairs import PAIR_KEYS
 from ggufkit.vocab.llama_cpp.special_tokens import FIM_TOKENS, token_id_key
 
 _TOKENS = "tokenizer.ggml.tokens"
@@ -36,6 +37,8 @@ def with_vocabulary(model: Model, source: Metadata, reporter: Reporter) -> Model
         if not key.startswith("tokenizer.") or key.startswith(kept)
     )
     metadata |= source
+    if model.purpose == "reranker":  # how its query and document are joined
+        metadata |= {key: model.metadata[key] for key in PAIR_KEYS if key in model.metadata}
     if (size_key := f"{model.architecture}.vocab_size") in metadata:
         metadata[size_key] = u32(len(tokens))
     return Model(metadata, model.tensors, model.files)

@@ -17,7 +17,7 @@ def attention_mask(queries: Tokens, keys: Tokens, key_count: int, causal: bool, 
 
     None where `causal` alone says it, which fused kernels are fastest with.
     """
-    has_window = 0 < window < key_count
+    has_window = window > 0 and (window if causal else window // 2 + 1) < key_count
     if not (keys.has_padded_keys or has_window or queries.has_past):
         return None
     # Padding attends to padding, because a softmax over nothing is NaN.
@@ -25,6 +25,9 @@ def attention_mask(queries: Tokens, keys: Tokens, key_count: int, causal: bool, 
     if causal:
         distances = queries.distances(key_count)
         mask = mask & (distances >= 0) & (distances < (window or keys.longest))
+    elif has_window:  # llama.cpp's symmetric window has half of its tokens on each side
+        is_padding = queries.positions[:, :, None] == PADDING
+        mask = mask & ((queries.distances(key_count).abs() <= window // 2) | is_padding)
     return mask[:, None]
 
 

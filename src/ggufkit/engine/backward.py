@@ -28,6 +28,7 @@ from ggufkit.engine.ops import run_stage
 from ggufkit.engine.outliers import clipping, fading, norms, scaled
 from ggufkit.engine.runner import Advance, Runner, make_batches, run_head
 from ggufkit.engine.weights import Weights
+from ggufkit.format.model import POOLED, Purpose
 from ggufkit.runtime.memory import return_freed_memory
 from ggufkit.storage.store import Store
 
@@ -118,12 +119,14 @@ class _Differentiated(Matmuls):
         self.gradients.append(Gradient(name, expert, x, scaled(gradient, factors), tokens))
 
 
-def _random_gradient(output: Tensor, is_embedding: bool, seed: list[int], device: Device) -> Tensor:
+def _random_gradient(output: Tensor, purpose: Purpose, seed: list[int], device: Device) -> Tensor:
     """Sampling a label gives the same covariance, but a rare label then outweighs a whole chunk."""
     random = np.frombuffer(np.random.default_rng(seed).bytes(output.numel() // 8 + 1), np.uint8)
     bits = device.upload(torch.from_numpy(np.unpackbits(random)[: output.numel()]))
     signs = bits.reshape(output.shape).float().mul_(2).sub_(1)
-    if is_embedding:
+    if purpose == "reranker":  # what is measured is then the squared error of its score
+        return signs
+    if purpose in ("embedding", "projector"):
         return signs.div_(output.norm(dim=-1, keepdim=True).clamp(min=1e-20))
     probabilities = output.softmax(-1).clamp_(min=1e-20)  # products of smaller ones are slow denormals
     noise = signs.mul_(probabilities.sqrt())
@@ -149,7 +152,7 @@ class Backward:
         self._batches = make_batches(network, chunks, machine)
         self._activations = ActivationStore(store, machine.device)
         self._weights = Weights(network, machine.device, low_precision=True)
-        self._is_embedding = network.model.purpose in ("embedding", "projector")
+        self._is_pooled = network.model.purpose in (*POOLED, "projector")
 
     @property
     def predictions(self) -> int:
@@ -180,8 +183,8 @@ class Backward:
             self._machine.device.retrying(partial(keep, index))
 
     def _head(self) -> Iterator[list[Gradient]]:
-        hparams, device, is_embedding = self._network.hparams, self._machine.device, self._is_embedding
-        at_once = 1 << 30 if is_embedding else logits_at_once(hparams) // hparams.vocab_size
+        hparams, device, is_pooled = self._network.hparams, self._machine.device, self._is_pooled
+        at_once = 1 << 30 if is_pooled else logits_at_once(hparams) // hparams.vocab_size
 
         def jobs() -> Iterator[_HeadJob]:
             """Some rows of one chunk, with their batch, a seed, and whether their logits are ever used."""
@@ -200,9 +203,9 @@ class Backward:
             index, seed, rows, is_used = job
             if not is_used:  # nothing is predicted from within an image
                 return index, torch.zeros_like(rows), 0, []
-            matmuls, hidden = _Differentiated(self._weights, is_embedding, exact=True), _leaf(rows.clone())
+            matmuls, hidden = _Differentiated(self._weights, is_pooled, exact=True), _leaf(rows.clone())
             output = run_head(self._network, hidden, matmuls)
-            gradient = _random_gradient(output.detach(), is_embedding, seed, device)
+            gradient = _random_gradient(output.detach(), hparams.model.purpose, seed, device)
             return index, torch.autograd.grad(output, hidden, gradient)[0], len(output), matmuls.gradients
 
         def keep(index: int, pieces: list[Tensor]) -> None:
@@ -228,7 +231,7 @@ class Backward:
             # No step reads a carried value that a later one replaces, so the final ones serve all.
             inputs = activations.get(f"{index}", without=HIDDEN) | activations.get(saved)
             before = {name: _leaf(x.float()) for name, x in inputs.items()}
-            matmuls = _Differentiated(self._weights, self._is_embedding)
+            matmuls = _Differentiated(self._weights, self._is_pooled)
             after = run_stage(stage, self._batches[index], before, matmuls)
             later = {name: grad for name, grad in later.items() if after[name].requires_grad}  # not pixels
             torch.autograd.backward([after[name] for name in later], list(later.values()))

@@ -14,6 +14,7 @@ from ggufkit.engine.network import Network
 from ggufkit.engine.ops import run_stage
 from ggufkit.engine.runner import run_head
 from ggufkit.engine.weights import Weights
+from ggufkit.format.model import POOLED
 from ggufkit.runtime.errors import GgufkitError
 
 Sampler = Callable[[Tensor], Tensor]  # from logits, [batch, vocabulary], to the next ids
@@ -32,8 +33,8 @@ def generate(
     sample: Sampler = greedy,
 ) -> list[list[int]]:
     """Each prompt's continuation, up to and with its first stop token. An encoder is given the prompt."""
-    if network.model.purpose == "embedding":
-        raise GgufkitError("An embedding model cannot generate text.")
+    if network.model.purpose in POOLED:
+        raise GgufkitError("An embedding model or a reranker cannot generate text.")
     outputs: list[list[int]] = [[] for _ in prompts]
     with machine.workers(1):
         for ids, _ in decode(network, prompts, machine, max_new_tokens, sample):

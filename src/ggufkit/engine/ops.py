@@ -219,9 +219,15 @@ class Ops:
 
         return self.tokens.pad(self.matmuls.sum_experts(torch.zeros_like(x), counts, add))
 
-    def pool(self, x: Tensor) -> Tensor:
-        """Each sequence's embedding, as [batch, 1, hidden size]. Without pooling, every token's."""
-        pooling, positions = self.hparams.count("pooling_type", 0), self.tokens.positions[..., None]
+    def pool(self, x: Tensor, pooling: int | None = None) -> Tensor:
+        """Each sequence's embedding, as [batch, 1, hidden size]. The default is the file's pooling.
+
+        Without any, every token's.
+        """
+        pooling, positions = (
+            pooling or self.hparams.count("pooling_type", 0),
+            self.tokens.positions[..., None],
+        )
         if pooling == PoolingType.MEAN:
             return (x * (positions != PADDING)).sum(1, keepdim=True) / self.tokens.lengths[:, :1, None]
         if pooling == PoolingType.CLS:

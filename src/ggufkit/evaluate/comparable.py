@@ -6,6 +6,7 @@ from gguf import TokenType
 
 from ggufkit.corpus.chunks import longest_chunk
 from ggufkit.families import all_families, known_family
+from ggufkit.families.layers.classifier import SCORE
 from ggufkit.format.metadata import ValueType
 from ggufkit.format.model import Model, can_decode
 from ggufkit.runtime.errors import GgufkitError, problems_error
@@ -15,11 +16,6 @@ _HINT = "Give the model that the file was made from as --reference."
 
 
 def require_scorable(model: Model, name: str) -> None:
-    if model.purpose == "embedding":
-        raise GgufkitError(
-            f"{name} is an embedding model, which predicts no tokens to score.",
-            "`gguf verify FILE --source MODEL` compares its embeddings with the source's.",
-        )
     if not (family := known_family(model)):
         supported = sorted({family.architecture for family in all_families()})
         raise GgufkitError(
@@ -34,6 +30,8 @@ def require_scorable(model: Model, name: str) -> None:
         problems = [error.message]
     if problems:
         raise problems_error(f"{name} is not a whole {family.architecture} model", problems)
+    if model.purpose == "reranker" and SCORE not in model.tensors:
+        raise GgufkitError(f"{name} is marked as a reranker, and has no {SCORE} to score with.")
     types = {tensor.type for tensor in model.tensors.values()}
     if unreadable := sorted(kind.name for kind in types if not can_decode(kind)):
         raise GgufkitError(f"{name} has {', '.join(unreadable)} tensors, which cannot be decoded.")

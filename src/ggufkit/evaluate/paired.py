@@ -7,9 +7,9 @@ import numpy as np
 
 from ggufkit.engine.batch import Chunks
 from ggufkit.engine.machine import Machine
-from ggufkit.engine.runner import Runner
 from ggufkit.evaluate.divergence import Reference
 from ggufkit.evaluate.logits import Doubles
+from ggufkit.evaluate.retrieval import cosine_distances, pooled_outputs, score_errors
 from ggufkit.families import network_of
 from ggufkit.format.model import Model
 from ggufkit.runtime.progress import Reporter
@@ -27,14 +27,20 @@ Scorer = Callable[[Model, str], Doubles | None]
 
 
 def metric_of(model: Model) -> str:
+    if model.purpose == "reranker":
+        return "score error"
     return "cosine distance" if model.purpose in _BY_COSINE else "KL divergence"
 
 
 def scorer_against(
     source: Model, chunks: Chunks, machine: Machine, store: Store, reporter: Reporter
 ) -> Scorer:
-    if source.purpose in _BY_COSINE:
-        return _cosine_scorer(source, chunks, machine, store, reporter)
+    if source.purpose in (*_BY_COSINE, "reranker"):
+        wanted = pooled_outputs(source, "the reference", chunks, machine, store, reporter)
+        errors = score_errors if source.purpose == "reranker" else cosine_distances
+        return lambda model, name: errors(
+            wanted, pooled_outputs(model, name, chunks, machine, store, reporter)
+        )
     vocabulary = network_of(source).hparams.vocab_size
     reference = Reference(source, chunks, vocabulary, machine, store, reporter)
 
@@ -44,28 +50,6 @@ def scorer_against(
         return np.array([run.mean() for run in np.array_split(each, max(1, len(each) // _RUN))])
 
     return divergences
-
-
-def _cosine_scorer(
-    source: Model, chunks: Chunks, machine: Machine, store: Store, reporter: Reporter
-) -> Scorer:
-    def directions(model: Model, name: str) -> list[Doubles]:
-        runner = Runner(network := network_of(model), machine)
-        advance = reporter.task(f"Running {name}", len(network.layer_stages) * len(chunks))
-        states = runner.final_states(chunks, store, advance=advance)
-        outputs = [runner.head(state).double().numpy() for state in states]
-        store.clear()
-        return [rows / np.linalg.norm(rows, axis=-1, keepdims=True).clip(min=1e-30) for rows in outputs]
-
-    wanted = directions(source, "the reference")
-
-    def distances(model: Model, name: str) -> Doubles | None:
-        with np.errstate(all="ignore"):
-            pairs = zip(wanted, directions(model, name), strict=True)
-            each = np.array([np.square(ours - theirs).sum(axis=-1).mean() / 2 for ours, theirs in pairs])
-        return each if np.isfinite(each).all() else None
-
-    return distances
 
 
 def is_clearly_worse(errors: Doubles | None, others: Doubles | None) -> bool:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _FORMATS = (".png", ".svg", ".pdf")
 _LONGEST_LABEL = 44
+KL_AXIS = "Mean KL divergence (nats; lower is better)"
 _STYLE = {
     "text.parse_math": False,  # a file's name may hold dollar signs
     "axes.spines.top": False,
@@ -58,7 +59,9 @@ def check_plot(output: Output) -> None:
     output.check()
 
 
-def write_plot(series: Series, output: Output, *, title: str = "", joined: bool = False) -> None:
+def write_plot(
+    series: Series, output: Output, *, title: str = "", joined: bool = False, axis: str = KL_AXIS
+) -> None:
     """Each series has its own color and marker, and with `joined` a line. Several get a legend."""
     check_plot(output)
     from matplotlib import style
@@ -67,11 +70,11 @@ def write_plot(series: Series, output: Output, *, title: str = "", joined: bool 
     undated = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(kind)
     # No pyplot, and settings that last for this block only: the caller's figures and style stay apart.
     with style.context(_STYLE, after_reset=True):
-        draw(series, title=title, joined=joined).savefig(picture, format=kind, metadata=undated)
+        draw(series, title=title, joined=joined, axis=axis).savefig(picture, format=kind, metadata=undated)
     write_whole(output, picture.getvalue())
 
 
-def draw(series: Series, *, title: str = "", joined: bool = False) -> Figure:
+def draw(series: Series, *, title: str = "", joined: bool = False, axis: str = KL_AXIS) -> Figure:
     from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
 
@@ -99,7 +102,7 @@ def draw(series: Series, *, title: str = "", joined: bool = False) -> Figure:
             labels.append(Label(text, x, y, y - down, y + up, color if len(series) > 1 else "0.15"))
 
     _scale_axes(axes, empty=not labels)
-    axes.set(xlabel=f"File size ({unit})", ylabel="Mean KL divergence (nats; lower is better)")
+    axes.set(xlabel=f"File size ({unit})", ylabel=axis)
     axes.set_title(fonts.escape(title, 80), family=fonts.families, size=11)
     if len(series) > 1:
         names = [fonts.escape(name) for name in series]

@@ -51,14 +51,16 @@ def family_of_config(config: Config) -> tuple[Family, Config]:
         classes, model_type = candidate.texts("architectures"), candidate.text("model_type", "")
         if candidate is not config and config.text("model_type", "") in _NESTS_ANY_CLASS:
             classes = []
-        for family in all_families():
+        for family in sorted(all_families(), key=lambda family: not family.when):
+            if family.when and not family.when(text):
+                continue
             if set(classes) & set(family.classes) or (
                 not classes and model_type in (family.model_type, *family.other_model_types)
             ):
                 refuse_rope_conflicts(config, text, family.config_defaults)
                 old = {new: text.fields[name] for name, new in family.old_fields.items() if name in text}
                 text = replace(text, fields={**text.fields, **old})
-                return family, text.with_defaults(family.config_defaults)
+                return family, family.respell(text).with_defaults(family.config_defaults)
     if not (named := ", ".join(config.texts("architectures")) or config.text("model_type", "")):
         raise GgufkitError(
             f"{config.path} names no architecture: it has neither `architectures` nor `model_type`."

@@ -69,14 +69,14 @@ class Gemma3Hparams(Gemma2Hparams):
         return replace(super().rope, base=self.real("rope.freq_base_swa", 10000.0), scaling="none")
 
 
-def _describe(config: Config, kind: type[Gemma2Hparams], hparams: dict[str, Value]) -> Description:
+def describe_gemma(config: Config, kind: type[Gemma2Hparams], hparams: dict[str, Value]) -> Description:
     decoder.require_activation(config, "hidden_activation", decoder.TANH_GELU)
-    if config.flag("use_bidirectional_attention", False):
+    if config.flag("use_bidirectional_attention", False) and "attention.causal" not in hparams:
         raise config.unsupported("bidirectional attention", WITH_LLAMA_CPP)
     layers, heads = config.count("num_hidden_layers"), config.count("num_attention_heads")
     applied = kind.score_divisor(layers, config.count("hidden_size"), heads, decoder.head_dim_of(config))
     if applied != (wanted := config.count("query_pre_attn_scalar")):
-        if kind is Gemma3Hparams:  # in the weights, because Ollama reads no attention factor
+        if issubclass(kind, Gemma3Hparams):  # in the weights, because Ollama reads no attention factor
             hparams[FOLDED_SCALE] = f32((applied / wanted) ** 0.5)
         else:  # the rotation's factor multiplies both queries and keys, so it can make up the difference
             given = hparams.get(ATTENTION_FACTOR, f32(1)).data
@@ -101,7 +101,7 @@ def describe_gemma2(config: Config, reporter: Reporter) -> Description:
         "attn_logit_softcapping": f32(config.real("attn_logit_softcapping", _NO_CAP)),
         "final_logit_softcapping": f32(config.real("final_logit_softcapping", _NO_CAP)),
     }
-    return decoder.ignoring_window(_describe(config, Gemma2Hparams, hparams), config, ignored)
+    return decoder.ignoring_window(describe_gemma(config, Gemma2Hparams, hparams), config, ignored)
 
 
 def describe_gemma3(config: Config, reporter: Reporter) -> Description:
@@ -119,7 +119,7 @@ def describe_gemma3(config: Config, reporter: Reporter) -> Description:
     hparams["rope.local.freq_base"] = hparams.get("rope.freq_base_swa", hparams["rope.freq_base"])
     if cap := config.real("final_logit_softcapping", 0.0):
         hparams["final_logit_softcapping"] = f32(cap)
-    return decoder.ignoring_window(_describe(config, Gemma3Hparams, hparams), config, all(sliding))
+    return decoder.ignoring_window(describe_gemma(config, Gemma3Hparams, hparams), config, all(sliding))
 
 
 def softcap(x: Tensor, cap: float) -> Tensor:
@@ -141,11 +141,15 @@ def gemma2_attention(m: Ops, x: Tensor) -> Tensor:
     return x + m.rms_norm("post_attention_norm", m.linear("attn_output", mixed))
 
 
-@step("attn_q attn_k attn_v", "attn_output")
-def gemma3_attention(m: Ops, x: Tensor) -> Tensor:
+def attend_with_norms(m: Ops, x: Tensor, causal: bool) -> Tensor:
     q, k, v = m.qkv(m.rms_norm("attn_norm", x))
     q, k = m.rope("neox", m.rms_norm("attn_q_norm", q), m.rms_norm("attn_k_norm", k))
-    return x + m.rms_norm("post_attention_norm", m.linear("attn_output", m.attend(q, k, v)))
+    return x + m.rms_norm("post_attention_norm", m.linear("attn_output", m.attend(q, k, v, causal=causal)))
+
+
+@step("attn_q attn_k attn_v", "attn_output")
+def gemma3_attention(m: Ops, x: Tensor) -> Tensor:
+    return attend_with_norms(m, x, causal=True)
 
 
 @step("ffn_gate ffn_up", "ffn_down")

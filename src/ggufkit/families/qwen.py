@@ -1,9 +1,11 @@
 """Qwen2, Qwen2.5, Qwen3 and Qwen3-MoE."""
 
+from gguf import PoolingType
+
 from ggufkit.engine.graph import Ops, Tensor, step
 from ggufkit.families.config.rope import PLAIN_ROPE
 from ggufkit.families.config.windows import sliding_layers
-from ggufkit.families.layers import decoder, experts
+from ggufkit.families.layers import classifier, decoder, experts
 from ggufkit.families.layers.decoder import MLP
 from ggufkit.families.spec import Description, Family
 from ggufkit.families.table import biases
@@ -54,6 +56,13 @@ def qwen3_attention(m: Ops, x: Tensor) -> Tensor:
     return x + m.linear("attn_output", m.attend(q, k, v))
 
 
+@step("output")
+def qwen3_head(m: Ops, x: Tensor) -> Tensor:
+    if not classifier.ranks(m):
+        return decoder.head.forward(m, x)
+    return classifier.first_log_odds(classifier.project(m, "cls.output", m.pool(x, PoolingType.LAST)))
+
+
 QWEN2 = Family(
     architecture="qwen2",
     model_type="qwen2",
@@ -67,10 +76,12 @@ QWEN2 = Family(
 QWEN3 = QWEN2.variant(
     architecture="qwen3",
     model_type="qwen3",
-    classes=("Qwen3ForCausalLM", "Qwen3Model"),
-    weights=decoder.DECODER | decoder.QK_NORM | QKV_BIAS,
+    classes=("Qwen3ForCausalLM", "Qwen3Model", "Qwen3ForSequenceClassification"),
+    weights=decoder.DECODER | decoder.QK_NORM | QKV_BIAS | classifier.OUTPUT,
     describe=describe_qwen,
-    graph=decoder.decoder_graph(qwen3_attention, decoder.gated_feed_forward),
+    graph=decoder.decoder_graph(qwen3_attention, decoder.gated_feed_forward, head=qwen3_head),
+    hparams=classifier.ClassifierHparams,
+    classifier={classifier.SCORE: "score.weight"},
     config_defaults={"head_dim": 128},
 )
 QWEN3_MOE = QWEN2.variant(

@@ -146,3 +146,12 @@ class Family(ModelSpec):
     only_embeds: bool = False  # an encoder, which has no head to generate with
     config_keys: str = ""  # the fields of stock configs, beyond the usual ones and those with defaults
     old_fields: Mapping[str, str] = field(default_factory=dict)  # each overrides the field that replaced it
+    when: Callable[[Config], bool] | None = None  # takes such configs from the family that has its classes
+    respell: Callable[[Config], Config] = lambda config: config  # into the fields that `describe` reads
+    classifier: Mapping[str, str] = field(default_factory=dict)  # a reranker's tensors, and their sources
+    dense: tuple[str, ...] = ()  # llama.cpp's names for sentence-transformers' Dense modules
+
+    def variant(self, **changes: Any) -> Self:
+        if changes.get("architecture", self.architecture) != self.architecture:
+            changes.setdefault("classifier", {})  # llama.cpp loads one for few architectures
+        return super().variant(**changes)

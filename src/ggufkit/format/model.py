@@ -23,6 +23,7 @@ __all__ = ["Model", "Tensor", "TensorInfo", "TensorType"]
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 Purpose = Literal["decoder", "encoder-decoder", "embedding", "reranker", "adapter", "projector"]
+POOLED = ("embedding", "reranker")  # these give one output for a whole text
 
 # (values, bytes) of one block. The gguf package still has Q8_1's old size, with float32 scales.
 BLOCK_SIZES = GGML_QUANT_SIZES | {TensorType.Q8_1: (32, 36)}

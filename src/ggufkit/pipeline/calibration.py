@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from ggufkit.corpus.chunks import SHIPPED_TOKENS, cut_chunks, longest_chunk
 from ggufkit.corpus.image_samples import read_image_samples
+from ggufkit.corpus.pairs import PAIRS_PER_CHUNK, Pair, cut_pairs
 from ggufkit.corpus.texts import Text, read_texts
 from ggufkit.engine.network import Network
 from ggufkit.families import family_of_model
@@ -40,6 +41,7 @@ class CalibrationData:
     datasets: tuple[str, ...]
     description: str
     upstream: "Upstream | None" = None  # the part that gives the rows of their spans
+    queries: Sequence[Sequence[Pair]] = ()  # what a reranker's chunks were made of, in evaluation
 
     @property
     def empty_imatrix(self) -> Imatrix:
@@ -78,16 +80,8 @@ def tokenize_corpus(
     if limit is None and is_shipped and not (whole_shipped_text or corpus.for_evaluation):
         sharing = hparams.experts // hparams.experts_used if hparams.experts else 1
         limit = max(1, max(SHIPPED_TOKENS, sharing * _TOKENS_PER_EXPERT) // size)
-    chunks = cut_chunks(
-        corpus.texts,
-        model,
-        reporter,
-        size=size,
-        first=corpus.options.from_chunk,
-        limit=None if limit == -1 else limit,
-        parse_special=corpus.options.parse_special,
-        for_evaluation=corpus.for_evaluation,
-    )
+        limit *= PAIRS_PER_CHUNK if model.purpose == "reranker" else 1
+    chunks, queries = _cut(corpus, model, size, None if limit == -1 else limit, reporter)
     if hparams.experts and not corpus.for_evaluation:
         each = plural(sum(map(len, chunks)) * hparams.experts_used // hparams.experts, "token")
         reporter.note(f"Each of a layer's {hparams.experts:,} experts will get {each} on average.")
@@ -95,8 +89,32 @@ def tokenize_corpus(
     datasets = tuple(text.name for text in corpus.texts)
     shipped = "the shipped evaluation text" if corpus.for_evaluation else "the shipped text"
     origin = shipped if is_shipped else ", ".join(datasets)
-    description = f"{plural(len(chunks), 'chunk')} of {max(map(len, chunks)):,} tokens from {origin}"
-    return CalibrationData(network, chunks, size, datasets, description)
+    count = f"{plural(len(chunks), 'pair')} of up to" if queries else f"{plural(len(chunks), 'chunk')} of"
+    description = f"{count} {max(map(len, chunks)):,} tokens from {origin}"
+    return CalibrationData(network, chunks, size, datasets, description, queries=queries)
+
+
+def _cut(
+    corpus: Corpus, model: Model, size: int, limit: int | None, reporter: Reporter
+) -> tuple[list[list[int]], list[list[Pair]]]:
+    texts, options, held_out = corpus.texts, corpus.options, corpus.for_evaluation
+    first = options.from_chunk
+    if model.purpose == "reranker":
+        queries = cut_pairs(
+            texts, model, reporter, size=size, first=first, limit=limit, for_evaluation=held_out
+        )
+        return [list(pair.ids) for pairs in queries for pair in pairs], queries
+    special = options.parse_special
+    return cut_chunks(
+        texts,
+        model,
+        reporter,
+        size=size,
+        first=first,
+        limit=limit,
+        parse_special=special,
+        for_evaluation=held_out,
+    ), []
 
 
 def _chunk_size(size: int, model: Model, reporter: Reporter) -> int:

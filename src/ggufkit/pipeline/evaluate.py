@@ -1,4 +1,4 @@
-"""Measuring the KL divergence of files from the model that they were made from."""
+"""Measuring how far files are from the model that they were made from."""
 
 import math
 import re
@@ -8,9 +8,10 @@ from pathlib import Path
 
 from ggufkit.engine.network import Network
 from ggufkit.evaluate.comparable import require_positions, require_scorable, shared_vocabulary
-from ggufkit.evaluate.plot import Point, check_plot, write_plot
+from ggufkit.evaluate.plot import KL_AXIS, Point, check_plot, write_plot
 from ggufkit.families import network_of
-from ggufkit.format.model import FLOAT_TYPES, Model, bits_per_weight
+from ggufkit.format.header import is_gguf
+from ggufkit.format.model import FLOAT_TYPES, POOLED, Model, bits_per_weight
 from ggufkit.format.reader import read_model
 from ggufkit.format.shards import SHARD_NAME
 from ggufkit.imatrix.formats import holds_imatrix
@@ -25,6 +26,11 @@ from ggufkit.runtime.units import plural
 from ggufkit.storage.output import Output
 
 _WORD_END = re.compile(r"[-/\\]|(?<!\d)\.|\.(?!\d)")  # but not a decimal point
+_AXES = {
+    "KL divergence": ("KL divergence", KL_AXIS),
+    "cosine": ("Cosine distance", "Mean cosine distance (1 - cosine; lower is better)"),
+    "rank agreement": ("Score error", "Mean score error (logits; lower is better)"),
+}
 _DECODED_PER_SECOND = 1e8  # weights of a block type
 _OPERATIONS_PER_LOGIT = 400  # that take as long as its softmax and comparison
 
@@ -55,18 +61,22 @@ def evaluate(
     data = tokenize_corpus(corpus, original, reporter)
     for name, model in named:
         require_positions(model, name, max(map(len, data.chunks)))
-    scores, perplexity, tokens = _score(named, data, shared, scheduler, reporter)
     result = Evaluation(
         reference=str(reference.model),
-        reference_perplexity=perplexity,
-        files=tuple(scores),
-        tokens=tokens,
+        reference_perplexity=None,
+        files=(),
+        tokens=sum(map(len, data.chunks)),
         chunks=len(data.chunks),
         chunk_size=data.chunk_size,
         datasets=data.datasets,
         plot=plot.path if plot else None,
         skipped=tuple(str(file) for file in files if str(file) not in dict(named)),
     )
+    if original.purpose in POOLED:
+        result = _with_retrieval_scores(result, named, data, scheduler, reporter)
+    else:
+        scores, perplexity, tokens = _score(named, data, shared, scheduler, reporter)
+        result = replace(result, reference_perplexity=perplexity, files=tuple(scores), tokens=tokens)
     if plot:
         plot_evaluation(result, plot)
     return result
@@ -100,6 +110,29 @@ def _other_kind(model: Model) -> str | None:
     return "an adapter" if kind == "adapter" else None
 
 
+def _unscored(model: Model) -> FileScore:
+    size = sum(path.stat().st_size for path in model.files)
+    return FileScore(model.files[0], size, bits_per_weight(model.tensors.values()), finite=True)
+
+
+def _with_retrieval_scores(
+    result: Evaluation,
+    named: Sequence[tuple[str, Model]],
+    data: CalibrationData,
+    scheduler: Scheduler,
+    reporter: Reporter,
+) -> Evaluation:
+    from ggufkit.pipeline.evaluate_retrieval import score_embeddings, score_rerankers  # imports torch
+
+    files, original = [(name, model, _unscored(model)) for name, model in named], data.network.model
+    if original.purpose == "embedding":
+        return replace(
+            result, files=tuple(score_embeddings(files, data, scheduler, reporter)), metric="cosine"
+        )
+    scores, ceiling = score_rerankers(files, data, not is_gguf(original.files[0]), scheduler, reporter)
+    return replace(result, files=tuple(scores), metric="rank agreement", agreement_without_segments=ceiling)
+
+
 def _score(
     named: Sequence[tuple[str, Model]],
     data: CalibrationData,
@@ -124,9 +157,7 @@ def _score(
         for name, model in named:
             if not (score := reference.score(model, model.files[0].name)):
                 reporter.warn(f"The logits of {name} are NaN or infinite. `gguf verify` looks for the cause.")
-            size = sum(path.stat().st_size for path in model.files)
-            bpw, figures = bits_per_weight(model.tensors.values()), asdict(score) if score else {}
-            scores.append(FileScore(model.files[0], size, bpw, bool(score), **figures))
+            scores.append(replace(_unscored(model), finite=bool(score), **(asdict(score) if score else {})))
     return scores, reference.perplexity, tokens
 
 
@@ -156,11 +187,18 @@ def _schedule(data: CalibrationData, files: Sequence[Network], tokens: int, sche
 def plot_evaluation(result: Evaluation, output: Output) -> None:
     labels = _short_names([file.path for file in result.files])
     points = [
-        Point(label, file.size, math.nan if file.divergence is None else file.divergence, file.standard_error)
+        Point(label, file.size, _distance(file), file.standard_error)
         for label, file in zip(labels, result.files, strict=True)
     ]
-    title = f"KL divergence from {Path(result.reference).resolve().name} on {plural(result.tokens, 'token')}"
-    write_plot({"": points}, output, title=title)
+    name, axis = _AXES[result.metric]
+    title = f"{name} from {Path(result.reference).resolve().name} on {plural(result.tokens, 'token')}"
+    write_plot({"": points}, output, title=title, axis=axis)
+
+
+def _distance(file: FileScore) -> float:
+    """What is zero for the reference, and so suits a log scale."""
+    distances = file.divergence, file.score_error, None if file.cosine is None else 1 - file.cosine
+    return next((distance for distance in distances if distance is not None), math.nan)
 
 
 def _short_names(paths: Sequence[Path]) -> list[str]:

@@ -50,7 +50,7 @@ class QualityCheck:
     A figure is None if the outputs were not finite. If no preset fits, `preset` and `plain` are None.
     """
 
-    metric: str  # KL divergence, or for an embedding model cosine distance
+    metric: str  # KL divergence, or an embedding model's cosine distance, or a reranker's score error
     measured: float | None
     preset: str | None
     plain: float | None
@@ -107,7 +107,10 @@ class ImatrixFile:
 
 @dataclass(frozen=True)
 class FileScore:
-    """KL divergences are in nats. If a logit was NaN or infinite, `finite` is false and the rest is None."""
+    """KL divergences are in nats. If a logit was NaN or infinite, `finite` is false and the rest is None.
+
+    `standard_error` is that of `divergence`, `cosine` or `score_error`, of which a model has one.
+    """
 
     path: Path
     size: int
@@ -118,6 +121,10 @@ class FileScore:
     percentile_99: float | None = None
     perplexity: float | None = None
     top_agreement: float | None = None  # from 0 to 1
+    cosine: float | None = None  # an embedding model's mean
+    least_cosine: float | None = None
+    rank_agreement: float | None = None  # a reranker's, from 0 to 1
+    score_error: float | None = None  # its mean, in logits
 
 
 @dataclass(frozen=True)
@@ -125,7 +132,7 @@ class Evaluation:
     """`files` are in the order given, but for those `skipped`. `tokens` counts those that were scored."""
 
     reference: str
-    reference_perplexity: float
+    reference_perplexity: float | None  # None for an embedding model or a reranker
     files: tuple[FileScore, ...]
     tokens: int
     chunks: int
@@ -133,6 +140,10 @@ class Evaluation:
     datasets: tuple[str, ...]
     plot: Path | None = None
     skipped: tuple[str, ...] = ()
+    metric: Literal["KL divergence", "cosine", "rank agreement"] = "KL divergence"
+    agreement_without_segments: float | None = (
+        None  # the reference's own, if llama.cpp loses its segment types
+    )
 
 
 @dataclass(frozen=True)

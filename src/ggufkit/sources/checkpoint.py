@@ -108,7 +108,9 @@ class Checkpoint:
 
 def checkpoint_files(folder: Path) -> list[Path]:
     """The files in a checkpoint's folder, but for the kinds that ggufkit writes."""
-    paths = (path for pattern in ("*", "*/*.jinja", "*/config.json") for path in folder.glob(pattern))
+    paths = (
+        path for pattern in ("*", "*/*.jinja", "*/config.json", "*Dense/*") for path in folder.glob(pattern)
+    )
     return [path for path in paths if path.suffix.lower() not in _OUTPUT_SUFFIXES]
 
 

@@ -35,6 +35,9 @@ class Config:
         """Defaults fill fields that are left out. An explicit null stays null, as in transformers."""
         return replace(self, fields={**defaults, **self.fields})
 
+    def with_fields(self, **fields: Any) -> "Config":
+        return replace(self, fields={**self.fields, **fields})
+
     def section(self, key: str) -> "Config":
         return replace(self, fields=self._get(key, {}, dict, "an object"))
 

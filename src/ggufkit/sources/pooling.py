@@ -9,6 +9,7 @@ from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.text import read_json
 from ggufkit.sources.config import Config
+from ggufkit.sources.weights.files import refuse_outside
 
 Rows = TypeVar("Rows")
 
@@ -21,23 +22,22 @@ _SUPPORTED_MODULES = ("Transformer", "Pooling", "Normalize", "Dropout")
 _HINT = "llama.cpp would give other embeddings. To convert it all the same and do that step yourself, "
 
 
-def read_pooling(folder: Path, reporter: Reporter) -> PoolingType | None:
+def read_pooling(folder: Path, reporter: Reporter, has_dense: bool = False) -> PoolingType | None:
     """None if the checkpoint does not say. Steps that llama.cpp cannot take are refused."""
     path, pooling = folder / MODULES, None
-    for module in _read_modules(path):
-        kind = module.text("type").rpartition(".")[2]
-        if kind not in _SUPPORTED_MODULES:
+    for kind, module in read_modules(folder):
+        if kind not in _SUPPORTED_MODULES and not (kind == "Dense" and has_dense and pooling):
             raise GgufkitError(
                 f"{path} has a {kind} module, which GGUF cannot state for this family.",
                 f"{_HINT}remove it from {MODULES}.",
             )
         if kind == "Pooling":
-            pooling = _mode(Config.read(folder / module.text("path", "") / "config.json"), reporter)
+            pooling = _mode(module_config(folder, module), reporter)
     return pooling
 
 
-def has_pooling(folder: Path) -> bool:
-    return any(module.text("type").endswith("Pooling") for module in _read_modules(folder / MODULES))
+def has_module(folder: Path, name: str) -> bool:
+    return any(kind.endswith(name) for kind, _ in read_modules(folder))
 
 
 def pool(states: Rows, pooling: int) -> Rows:
@@ -49,13 +49,24 @@ def pool(states: Rows, pooling: int) -> Rows:
     return cast(Rows, rows[chosen.get(pooling, slice(None))])
 
 
-def _read_modules(path: Path) -> list[Config]:
-    if not path.is_file():
+def read_modules(folder: Path) -> list[tuple[str, Config]]:
+    """Each one's class, and its entry in the list."""
+    if not (path := folder / MODULES).is_file():
         return []
     modules = read_json(path)
     if not isinstance(modules, list) or not all(isinstance(module, dict) for module in modules):
         raise GgufkitError(f"{path} is not a list of modules.")
-    return [Config(path, module) for module in modules]
+    entries = [Config(path, module) for module in modules]
+    return [(entry.text("type").rpartition(".")[2], entry) for entry in entries]
+
+
+def module_folder(folder: Path, module: Config) -> Path:
+    refuse_outside(module.path, [name := module.text("path", "")])
+    return folder / name
+
+
+def module_config(folder: Path, module: Config) -> Config:
+    return Config.read(module_folder(folder, module) / "config.json")
 
 
 def _mode(config: Config, reporter: Reporter) -> PoolingType:

@@ -73,7 +73,13 @@ def widen_window(folder, file):
 
 
 def test_every_architecture_that_generates_has_a_case():
-    assert {family.architecture for family in all_families()} - set(SAME) == {"bert", "t5"}
+    assert {family.architecture for family in all_families()} - set(SAME) == {
+        "bert",
+        "modern-bert",
+        "nomic-bert",
+        "gemma-embedding",
+        "t5",
+    }
 
 
 @pytest.mark.slow

@@ -90,7 +90,7 @@ def _decoder_embeddings(hparams: Hparams) -> Iterator[str]:
 
 def warn_of_ollama(hparams: Hparams, reporter: Reporter) -> None:
     architecture = hparams.model.architecture
-    differences = _DIFFERENCES.get(architecture)
+    differences = None if hparams.model.purpose == "reranker" else _DIFFERENCES.get(architecture)
     if hparams.model.purpose == "embedding" and architecture != "bert":
         if architecture in _NO_EMBEDDINGS:
             reporter.note(f"Ollama 0.24 cannot run a {architecture} embedding model. llama.cpp can.")

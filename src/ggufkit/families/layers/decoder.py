@@ -11,6 +11,7 @@ from ggufkit.families.layers.transforms import plus_one
 from ggufkit.families.spec import Description
 from ggufkit.families.table import Attention, Embedding, FeedForward, Head, Norm, Parameter, Table
 from ggufkit.format.metadata import f32, u32
+from ggufkit.format.model import POOLED
 from ggufkit.runtime.progress import Reporter
 from ggufkit.sources.config import Config
 
@@ -131,7 +132,7 @@ def final_norm(m: Ops, x: Tensor) -> Tensor:
 @step("output")
 def head(m: Ops, x: Tensor) -> Tensor:
     """Logits, or the pooled states of a decoder that is an embedding model."""
-    if m.hparams.model.purpose == "embedding":
+    if m.hparams.model.purpose in POOLED:
         return m.pool(x)
     return m.linear("output" if m.has("output") else "token_embd", x)
 

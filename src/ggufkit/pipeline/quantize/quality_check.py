@@ -36,6 +36,7 @@ _MAX_TOKENS = 2048
 _MIN_TOKENS = 128
 _MIN_CHUNK_SIZE = 8
 _SHIPPED_TOKENS, _SHIPPED_CHUNK_SIZE = 512, 128
+_SHIPPED_QUERIES = 8
 _PIECE_WEIGHTS = 1 << 17
 
 
@@ -107,6 +108,8 @@ class HeldOut:
 def hold_out(data: CalibrationData) -> tuple[HeldOut, CalibrationData]:
     """The chunks for the check, and those left for calibration. A short text is left whole."""
     count = min(len(data.chunks) // _ONE_IN, max(1, _MAX_TOKENS // data.chunk_size))
+    if ranks := data.network.model.purpose == "reranker":  # a pair gives one number, so a few say little
+        count = 0
     is_tower = data.network.model.purpose == "projector"
     order = np.random.default_rng(1).permutation(len(data.chunks)).tolist()
     held = set([index for index in order if is_tower or not spans_of(data.chunks[index])][:count])
@@ -115,7 +118,10 @@ def hold_out(data: CalibrationData) -> tuple[HeldOut, CalibrationData]:
         left = [chunk for index, chunk in enumerate(data.chunks) if index not in held]
         return HeldOut(data.network, chunks, "held-back"), replace(data, chunks=left)
     size = min(_SHIPPED_CHUNK_SIZE, longest_chunk(model := data.network.model))
-    options, quiet = Calibration(chunks=_SHIPPED_TOKENS // size, chunk_size=size), Reporter()
+    options, quiet = (
+        Calibration(chunks=_SHIPPED_QUERIES if ranks else _SHIPPED_TOKENS // size, chunk_size=size),
+        Reporter(),
+    )
     shipped = tokenize_corpus(open_corpus(options, quiet, for_evaluation=True), model, quiet)
     return HeldOut(data.network, shipped.chunks, "shipped evaluation"), data
 

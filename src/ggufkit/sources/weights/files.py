@@ -39,7 +39,7 @@ def other_weight_files(repository: Repository) -> list[str]:
 def weight_files(repository: Repository, config: Config) -> list[Path]:
     """The files that transformers would load, or else the one set that can be meant. They are downloaded."""
     if named := config.text("transformers_weights", ""):
-        _refuse_outside(config.path, [named])
+        refuse_outside(config.path, [named])
         _refuse_missing(repository, [named], f"the weights that {config.path.name} names")
     stale_index = None
     for name in [named] if named else filter(repository.has, _STANDARD_NAMES):
@@ -64,11 +64,11 @@ def _listed_shards(repository: Repository, index_name: str) -> list[str]:
             f"{index} has no weight_map from tensor names to file names.",
             "Download it again, or delete it: numbered shards are found without it.",
         )
-    _refuse_outside(index, names)
+    refuse_outside(index, names)
     return sorted({PurePosixPath(name).as_posix() for name in names})
 
 
-def _refuse_outside(source: Path, names: Sequence[str]) -> None:
+def refuse_outside(source: Path, names: Sequence[str]) -> None:
     # This goes by the name, not by where links lead: the Hub's cache is made of links.
     for name in set(names):
         if any(path.anchor or ".." in path.parts for path in (PurePosixPath(name), PureWindowsPath(name))):
