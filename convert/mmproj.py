@@ -70,6 +70,8 @@ def _open_tower(
     checkpoint: Checkpoint, modality: Modality, weights: Mapping[str, Tensor], text: Model, reporter: Reporter
 ) -> tuple[Tower, Model]:
     config = checkpoint.config
+    if config.text("model_type", "") == "gemma4_unified":
+        raise GgufkitError("llama.cpp's build 9222 lacks Gemma 4's unified projector.", WITH_LLAMA_CPP)
     if not (tower := tower_of_config(config, modality)):
         kind = config.section(f"{modality}_config").text(
             "model_type", config.text("model_type", "this model")
@@ -105,6 +107,8 @@ def _open_tower(
     mapped = map_table(tower, hparams, stored)
     report_left_out(mapped.checked(stored.unused(), config, tower.projector_type), reporter)
     hparams.model.tensors.update(mapped.tensors)
+    if tower.check:
+        tower.check(tower.network(hparams.model), reporter)
     if not stated:
         reporter.warn(
             f"{checkpoint.repository} has no {modality} settings in {ALONE} or {NESTED}, so the projector "

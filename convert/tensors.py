@@ -142,7 +142,9 @@ def map_table(spec: ModelSpec, hparams: Hparams, stored: StoredTensors, tied: bo
         elif fault := weight.shape_problem(tensor, layer):
             faults.append(fault)
         # llama.cpp computes with these as they are stored, and aborts on 16-bit ones. One row is a vector.
-        needs_float32 = weight.float32 or not weight.role.is_quantized or tensor.row_count == 1
+        needs_float32 = (
+            weight.float32 or not (weight.role.is_quantized or weight.any_float) or tensor.row_count == 1
+        )
         tensors[name] = replace(computed(tensor) if needs_float32 else tensor, name=name)
     return mapped
 

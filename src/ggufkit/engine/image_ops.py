@@ -33,6 +33,10 @@ class ImageOps:
         """A convolution whose stride is the patch size."""
         return self.ops.weights.device.matmul(pixels[0], kernels.flatten(1))[None]
 
+    def halve(self, x: Tensor, kernels: Tensor) -> Tensor:
+        """A 3 × 3 convolution with a stride of 2, of [1, rows, columns, channels]."""
+        return functional.conv2d(x.movedim(-1, 1), kernels, stride=2, padding=1).movedim(1, -1)
+
     def coordinates(self) -> tuple[Tensor, Tensor]:
         """Each patch's row and column."""
         rows, columns = self.grid

@@ -61,6 +61,7 @@ class Gemma2Hparams(Hparams):
 class Gemma3Hparams(Gemma2Hparams):
     default_period, default_window, layers_of_27b = 6, 0, 62
     logit_softcap = real_key("final_logit_softcapping", 0.0)
+    has_bidirectional_images = True
 
     @property
     def rope(self) -> Rope:

@@ -33,6 +33,7 @@ _USUAL_ROPE = {
 class Gemma4Hparams(FusableHparams):
     fused_by_default = True
     attention_scale = 1.0
+    has_bidirectional_images = True  # in every layer of every size, unlike in transformers
     logit_softcap = real_key("final_logit_softcapping", 30.0)
     per_layer_dim = count_key("embedding_length_per_layer_input", 0)  # of each layer's own embedding, if any
 

@@ -37,7 +37,8 @@ class Weight:
     `source` is a checkpoint name, a function that assembles the tensor from several, or None for one
     that is computed from the config. `shape`, after any transform and in GGUF order, is numbers, attributes
     of the family's hparams, and products such as `2*q_dim`. A tensor exists only in the layers or models
-    where `when` holds. `float32` is for an embedding that llama.cpp reads only as F32.
+    where `when` holds. `float32` is for an embedding that llama.cpp reads only as F32, and `any_float` for
+    a large tensor of a tower that cannot be quantized, but need not be F32.
     """
 
     role: Role
@@ -47,6 +48,7 @@ class Weight:
     optional: bool = False
     when: Condition = lambda hparams: True
     float32: bool = False
+    any_float: bool = False
 
     def assemble(self, stored: Stored, hparams: Hparams) -> Tensor:
         assert self.source is not None

@@ -102,6 +102,18 @@ def reordered_columns(tensor: Tensor, order: np.ndarray) -> Tensor:
     return replace(tensor, read=read, shape=(len(order), *tensor.shape[1:]))
 
 
+def reshaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """The same values in shorter rows, whose length divides that of the stored ones."""
+    parts = tensor.row_length // shape[0]
+
+    def read(start: int, stop: int) -> Bytes:
+        first = start // parts
+        rows = tensor.read(first, -(-stop // parts)).reshape(-1, tensor.row_bytes // parts)
+        return rows[start - first * parts : stop - first * parts]
+
+    return replace(tensor, shape=shape, read=read)
+
+
 def elements(tensor: Tensor, start: int, stop: int) -> np.ndarray:
     """Rows of floats as whole numbers of the same size, since numpy has no bfloat16."""
     return np.ascontiguousarray(tensor.read(start, stop)).view(f"u{tensor.row_bytes // tensor.row_length}")

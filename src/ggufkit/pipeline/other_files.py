@@ -6,12 +6,14 @@ from dataclasses import replace
 
 from ggufkit.convert.options import MMPROJ, MTP
 from ggufkit.families.projectors import towers_of_model
-from ggufkit.format.model import Model, TensorType
+from ggufkit.format.model import FLOAT_TYPES, Model, TensorType
+from ggufkit.format.views import cast
 from ggufkit.pipeline.specs import Destination, model_stem
 from ggufkit.quantize.plan.file_plan import FilePlan, plan_file
 from ggufkit.quantize.plan.overrides import Overrides
-from ggufkit.quantize.plan.presets import PRESETS, Preset
+from ggufkit.quantize.plan.presets import COPY, PRESETS, Preset
 from ggufkit.runtime.progress import Reporter
+from ggufkit.runtime.units import human_size
 from ggufkit.storage.output import Output
 
 
@@ -26,14 +28,32 @@ def sixteen_bit(part: Model) -> Preset:
 def plan_projector(
     projector: Model, preset: Preset, overrides: Overrides, has_imatrix: bool, reporter: Reporter
 ) -> FilePlan:
-    """Only matrices are quantized: llama.cpp reads a tower's other tensors as they are stored."""
-    roles = (
-        each
-        for tower in towers_of_model(projector).values()
-        for each in tower.network(projector).roles.items()
-    )
-    kept = frozenset(name for name, role in roles if not role.is_quantized)
-    return plan_file(projector, preset, replace(overrides, kept=kept), has_imatrix, reporter)
+    """Only a vision tower's matrices are quantized. llama.cpp reads most other tensors as F32.
+
+    An audio tower cannot be calibrated, and llama.cpp's developers found Gemma 4's worse even in Q8_0.
+    """
+    tensors, kept, audio_bytes = dict(projector.tensors), set(), 0
+    floats = (sixteen_bit(projector) if preset.is_quantized else preset).base
+    for tower in towers_of_model(projector).values():
+        for name, weight, _ in tower.table(tower.hparams(projector)):
+            is_audio_matrix = tower.modality == "audio" and weight.role.is_quantized
+            if name not in tensors or (weight.role.is_quantized and not is_audio_matrix):
+                continue
+            kept.add(name)
+            if (
+                preset is not COPY
+                and (weight.any_float or is_audio_matrix)
+                and tensors[name].type in FLOAT_TYPES
+            ):
+                tensors[name] = cast(tensors[name], floats)
+                audio_bytes += tensors[name].byte_count * is_audio_matrix
+    if audio_bytes and preset.is_quantized:
+        reporter.note(
+            f"The audio tower stays {floats.name} ({human_size(audio_bytes)}), because it cannot be "
+            "calibrated and is sensitive to quantization."
+        )
+    model = replace(projector, tensors=tensors)
+    return plan_file(model, preset, replace(overrides, kept=frozenset(kept)), has_imatrix, reporter)
 
 
 def output_beside(name: str, part: Model, label: str, text: Output) -> Output:

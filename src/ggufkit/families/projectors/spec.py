@@ -1,5 +1,6 @@
 """What a tower declares."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -7,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ggufkit.engine.hparams import Hparams, count_key
+from ggufkit.engine.network import Network
 from ggufkit.families.spec import Description, ModelSpec
 from ggufkit.format.model import Model
 from ggufkit.runtime.errors import GgufkitError
@@ -29,6 +31,11 @@ class TowerHparams(Hparams):
     def vocab_size(self) -> int:
         """The values that it gives for each token."""
         return self.projection_dim
+
+    def size_of(self, name: str, tensor: str, axis: int) -> int:
+        """From a key of our own. A file from elsewhere has the size only in a tensor's shape."""
+        shape = found.shape if (found := self.model.tensors.get(tensor)) else ()
+        return self.count(name, 0) or math.prod(shape[axis : axis + 1])
 
 
 class VisionHparams(TowerHparams):
@@ -92,6 +99,7 @@ class Tower(ModelSpec):
     projector_type: str  # in GGUF
     model_types: tuple[str, ...]  # in config.json, as "llava", or as "llava/pixtral" with the tower's own
     describe: Callable[[Settings, Reporter], Description]
+    check: Callable[[Network, Reporter], None] | None = None  # warns of what only the weights show
     modality: Modality = "vision"
     tiles: Callable[[Any, Size], list[Tile]] | None = None
     row_break: str = ""  # a token that stands between the rows of a tile's embeddings
