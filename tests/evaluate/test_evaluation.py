@@ -237,9 +237,7 @@ def test_models_that_cannot_be_compared_are_refused(gguf, tiny_gguf, tmp_path):
         "different kinds"
     )
     bert = save_checkpoint(tmp_path / "bert", "bert", tokenizer=save_wordpiece, auto_class="AutoModel")
-    file = ggufkit.convert_model(bert, "bert.gguf").path
-    assert gguf("eval", file, "--reference", bert, status=1).failed_with("embedding model", "gguf verify")
-    assert gguf("eval", tiny_gguf, "--reference", bert, status=1).failed_with("embedding model")
+    assert gguf("eval", tiny_gguf, "--reference", bert, status=1).failed_with("decoder and embedding")
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,9 @@ def _verify_text_model(job: VerifyJob) -> Verification:
         if any(check.status == "failed" for check in checks[:3]):
             obstacle = "the file failed a check above, and cannot be run"
         checks.append(
-            Check(_LOGITS, "not run", obstacle) if obstacle else _output_check(model, origin, base, threads)
+            Check(_LOGITS, "not run", obstacle)
+            if obstacle
+            else _output_check(model, original, origin, base, threads)
         )
     checks += programs.checks(path, model, threads)
     checks += programs.chat_checks(path, model, partial(_chat_reference, model, origin, base), threads)
@@ -148,12 +150,18 @@ def _chat_reference(
     return theirs or file_reference(model.metadata)
 
 
-def _output_check(model: Model, origin: Path | Repository, base: StrPath | None, threads: int) -> Check:
+def _output_check(
+    model: Model, original: Model | None, origin: Path | Repository, base: StrPath | None, threads: int
+) -> Check:
     if isinstance(origin, Path):
         return Check(_LOGITS, "not run", "transformers needs a checkpoint as the source, not a GGUF file")
     checkpoint = read_checkpoint(origin, base)
     if checkpoint.is_foreign_adapter:
         return Check(_LOGITS, "not run", "PEFT does not read this trainer's adapters as they were trained")
+    if model.purpose == "reranker" and original:
+        from ggufkit.pipeline.verify_scores import check_scores  # imports torch
+
+        return check_scores(model, original, checkpoint, threads)
     from ggufkit.verify.reference import output_check  # imports torch
 
     return output_check(model, *checkpoint.reference_folders(), threads)

@@ -14,6 +14,7 @@ from ggufkit.runtime.checks import Check, Finding, NotRunError, run_check
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.verify.chat import chat_checks, chats_not_run
 from ggufkit.verify.chat_reference import ChatReference
+from ggufkit.verify.reranking import reranks
 from ggufkit.verify.server import ERROR_LINE, SERVER, TIMEOUT_SECONDS, failure_cause
 from ggufkit.verify.structure import NO_TENSORS
 from ggufkit.vocab.chat.samples import shared_length
@@ -84,6 +85,8 @@ class LlamaPrograms:
         return "failed", f"at {near!r} it reads {theirs[at : at + 6]}, and ggufkit {ours[at : at + 6]}"
 
     def _runs(self, path: Path, model: Model, threads: int) -> Finding:
+        if model.purpose == "reranker" and model.tensors:
+            return reranks(self._find(SERVER), path, model, threads)
         program = self._find(_EMBED if model.purpose == "embedding" else _COMPLETE)
         if not model.tensors:
             return "not run", NO_TENSORS

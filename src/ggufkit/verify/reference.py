@@ -24,6 +24,7 @@ from ggufkit.format.model import Model
 from ggufkit.runtime.checks import Check, Finding, NotRunError, run_check
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import Reporter
+from ggufkit.sources.dense import dense_matrices
 from ggufkit.sources.pooling import MODULES, pool, read_pooling
 from ggufkit.storage.store import Store
 from ggufkit.verify.source_model import SourceModel, quiet_transformers
@@ -33,6 +34,7 @@ _EMBEDDED_TOKENS = 96  # of each text for an embedding model
 # What an unquantized file may differ by, for each type that the source runs in.
 _ARITHMETIC_BOUNDS = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 _WARN_TIMES, _FAIL_TIMES = 2.0, 3.0  # times the distance that RTN gives
+_DENSE_COSINE = 0.9  # llama-quantize quantizes those modules too
 _GROSS_FAULT = 0.1  # the least distance that one gives, even where all tokens have much the same outputs
 
 
@@ -53,7 +55,8 @@ def _run_both(model: Model, base: Path, adapter: Path | None, threads: int) -> F
     network, embeds = family.network(model), model.purpose == "embedding"
     pooling = model.hparam("pooling_type")
     pooling_folder = adapter if adapter and (adapter / MODULES).exists() else base
-    if embeds and (theirs := read_pooling(pooling_folder, Reporter())) not in (None, pooling):
+    theirs = read_pooling(pooling_folder, Reporter(), bool(family.dense)) if embeds else None
+    if theirs is not None and theirs != pooling:
         return "failed", f"the file's pooling type is {pooling}, the source's is {theirs:d} ({theirs.name})"
     with quiet_transformers(threads):
         source = SourceModel(network, base, adapter)
@@ -65,7 +68,24 @@ def _run_both(model: Model, base: Path, adapter: Path | None, threads: int) -> F
         outputs = (
             [x.numpy() for x in runner.final_states(chunks, Store())] if embeds else runner.outputs(chunks)
         )
+        if (
+            family.dense
+            and (cosine := _dense_cosine(runner, outputs, pooling, pooling_folder)) < _DENSE_COSINE
+        ):
+            return (
+                "failed",
+                f"the file's Dense modules are not the source's: the cosine after them is {cosine:.3f}",
+            )
         return _compare(network, source, chunks, outputs)
+
+
+def _dense_cosine(runner: Runner, states: list[np.ndarray], pooling: int, folder: Path) -> float:
+    """Both take the file's hidden states, so that only what follows the pooling is compared."""
+    got = np.concatenate([runner.head(torch.from_numpy(rows)).numpy() for rows in states])
+    expected = np.concatenate([pool(rows, pooling) for rows in states])
+    for matrix in dense_matrices(folder, Reporter()):
+        expected = expected @ matrix.values().T
+    return 1 - _cosine_distance(expected, got)
 
 
 def _compare(network: Network, source: SourceModel, chunks: Chunks, outputs: list[np.ndarray]) -> Finding:

@@ -61,14 +61,14 @@ class Server:
 
 
 @contextmanager
-def serving(program: str, model: Path, threads: int) -> Iterator[Server]:
+def serving(program: str, model: Path, threads: int, *more: str) -> Iterator[Server]:
     """Raises GgufkitError, with the server's own message, if it does not start."""
     with socket.create_server((_HOST, 0)) as free:
         server = Server(free.getsockname()[1], secrets.token_hex(16))
     # The user's LLAMA_ARG_ variables could name another template or model, or open the server to others.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_ARG_")}
     options = ["--host", _HOST, "--port", server.port, "-c", _CONTEXT, "-t", threads, "-np", 1]
-    command = [program, "-m", str(model.absolute()), *map(str, options), "--jinja", "--no-warmup"]
+    command = [program, "-m", str(model.absolute()), *map(str, options), "--jinja", "--no-warmup", *more]
     environment["LLAMA_API_KEY"] = server.key
     for _ in range(_ATTEMPTS):
         with TemporaryFile() as log, _start(command, environment, log) as process:

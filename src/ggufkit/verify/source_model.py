@@ -15,6 +15,7 @@ import torch
 from ggufkit.engine.batch import Chunks
 from ggufkit.engine.graph import encoder_length
 from ggufkit.engine.network import Network
+from ggufkit.families.nomic_bert import OWN_FIELDS
 from ggufkit.format.model import Model, Tensor, TensorType, bits_per_weight
 from ggufkit.runtime.checks import NotRunError
 from ggufkit.runtime.errors import listing
@@ -61,12 +62,17 @@ def _in_transformers(action: str) -> Iterator[None]:
 
 
 class SourceModel:
-    def __init__(self, network: Network, base: Path, adapter: Path | None) -> None:
+    def __init__(
+        self, network: Network, base: Path, adapter: Path | None, scores_tokens: bool = False
+    ) -> None:
+        """`scores_tokens` is for a reranker that is a language model."""
         import transformers
 
-        self._purpose = network.model.purpose
+        self._purpose, self._scores_tokens = network.model.purpose, scores_tokens
         with _in_transformers(f"load {base}"):
             config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=False)
+            if config.model_type == "nomic_bert":
+                _take_own_fields(config)
             self.has_remote_code = bool(getattr(config, "auto_map", None))
             self._stored_bfloat16 = config.dtype == torch.bfloat16
             self._stored_mxfp4 = "mxfp4" in str(getattr(config, "quantization_config", ""))
@@ -76,6 +82,7 @@ class SourceModel:
             self.dtype = _compute_dtype(network.model, config.dtype)
             self._module, report = self._auto_class(config).from_pretrained(
                 base,
+                **({"config": config} if config.model_type == "nomic_bert" else {}),
                 dtype=self.dtype,
                 attn_implementation="eager",  # the others leave out softcapping and attention sinks
                 trust_remote_code=False,
@@ -92,6 +99,8 @@ class SourceModel:
 
         if self._purpose == "embedding":
             return transformers.AutoModel
+        if self._purpose == "reranker" and not self._scores_tokens:
+            return transformers.AutoModelForSequenceClassification
         if self._purpose == "encoder-decoder":
             return transformers.AutoModelForSeq2SeqLM
         if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
@@ -125,6 +134,9 @@ class SourceModel:
             return self._module(input_ids=ids).last_hidden_state
         if self._purpose == "decoder":
             return self._module(input_ids=ids).logits
+        if self._purpose == "reranker":
+            logits = self._module(input_ids=ids).logits
+            return logits[:, -1] if self._scores_tokens else logits
         cut = encoder_length(ids.shape[1])
         return self._module(input_ids=ids[:, :cut], decoder_input_ids=ids[:, cut:]).logits
 
@@ -159,6 +171,14 @@ class SourceModel:
         errors, sizes = 4.0**-bits, [tensor.weight_count for tensor in tensors]
         # A small matrix may matter as much as a large one, and a few coarse ones more than all the rest.
         return float(-np.log2(max(errors.mean(), np.average(errors, weights=sizes), errors.max() / 3)) / 2)
+
+
+def _take_own_fields(config: Any) -> None:
+    """transformers' class does not read the fields that nomic-bert's own code does."""
+    for stock, own in OWN_FIELDS.items():
+        if (value := getattr(config, own, None)) is not None:
+            (config.rope_parameters if stock == "rope_theta" else vars(config))[stock] = value
+    config.head_dim = config.hidden_size // config.num_attention_heads
 
 
 def _round(weight: torch.Tensor, bits: float) -> None:
