@@ -198,7 +198,8 @@ def test_nothing_is_transferred_between_the_operations_of_a_layer(network, inser
         events = gpu.log[spans[prefix][0] : spans[prefix][-1]]
         assert any(event.name == "mm" for event in events)
         # The host needs each batch's count of tokens for each expert, to size their matmuls.
-        counts = [("download", 8 * hparams.experts)] * 2 if hparams.experts else []
+        routes = any(role is Role.EXPERTS for name, role in network.roles.items() if name.startswith(prefix))
+        counts = [("download", 8 * hparams.experts)] * 2 if routes else []
         assert [(event.kind, event.nbytes) for event in events if event.kind != "operation"] == counts
 
     # Between the layers, each matrix goes up once and its sums come down. Activations stay.

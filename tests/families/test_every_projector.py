@@ -11,7 +11,7 @@ import transformers
 import ggufkit
 from fixtures import mtmd
 from fixtures.checkpoints import cosines, mean_divergence
-from fixtures.projectors import Case, all_cases, image_inputs, picture
+from fixtures.projectors import Case, all_cases, picture
 from ggufkit.engine.machine import Machine
 from ggufkit.engine.network import Role
 from ggufkit.engine.runner import Runner
@@ -76,7 +76,7 @@ def converted(request, tmp_path_factory):
     file = ggufkit.convert_model(checkpoint, folder, outtype="f32")
     [projector] = [other.path for other in file.other_files if other.purpose == "projector"]
     reference = transformers.AutoModelForImageTextToText.from_pretrained(checkpoint, dtype=torch.float32)
-    inputs = image_inputs(checkpoint, case.seen(picture(*case.size)))
+    inputs = case.preprocess(checkpoint, case.seen(picture(*case.size)))
     with torch.no_grad():
         expected = case.features(reference, inputs).numpy()
     return Converted(case, checkpoint, file.path, projector, reference, inputs, expected)

@@ -46,10 +46,13 @@ SAME = {
     "gemma3-no-window": case("gemma3_text", **NARROW, layer_types=[FULL] * 2),
     "gemma4": USUAL["gemma4_text-small"],
     "gpt-oss": USUAL["gpt_oss-floats"],
+    "lfm2": USUAL["lfm2-hybrid"],
+    "lfm2moe": partial(USUAL["lfm2_moe-hybrid"], seed=2, num_dense_layers=0),
 }
 OTHER = {
     "mistral3": (USUAL["ministral3-yarn"], "attention factor to be 1, not 1.08"),
     "qwen3": (case("qwen3", **NARROW, rope_parameters=STRETCHED), "attention factor to be 1, not 1.14"),
+    "lfm2": (partial(USUAL["lfm2-hybrid"], rope_parameters=STRETCHED), "attention factor to be 1, not 1.14"),
     "gemma3": (USUAL["gemma3_text-plain"], "one layer in 6"),
     "gpt-oss": (partial(save_gpt_oss, rope_parameters=LINEAR), "linear rope scaling"),
 }

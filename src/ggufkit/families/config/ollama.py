@@ -70,13 +70,13 @@ def _gpt_oss(hparams: Hparams) -> Iterator[str]:
 
 
 _DIFFERENCES: dict[str, Callable[[Hparams], Iterator[str]]] = {
-    **dict.fromkeys(("qwen3", "qwen3moe", "qwen35", "qwen35moe"), _qwen),
+    **dict.fromkeys(("qwen3", "qwen3moe", "qwen35", "qwen35moe", "lfm2", "lfm2moe"), _qwen),
     "mistral3": _mistral3,
     "gemma3": _gemma3,
     "gemma4": _gemma4,
     "gpt-oss": _gpt_oss,
 }
-_NO_EMBEDDINGS = ("qwen2", "qwen35", "qwen35moe", "gemma3", "gemma4")
+_NO_EMBEDDINGS = ("qwen2", "qwen35", "qwen35moe", "gemma3", "gemma4", "lfm2")
 
 
 def _decoder_embeddings(hparams: Hparams) -> Iterator[str]:

@@ -1,11 +1,10 @@
 """Qwen3.5's linear-attention layer, a gated delta network: its tensors, hyperparameters and step."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from ggufkit.engine.graph import Ops, Tensor, step
 from ggufkit.engine.hparams import Hparams, LayerCache, count_key
+from ggufkit.families.layers.transforms import depthwise_kernels
 from ggufkit.families.table import Attention, Bias, Convolution, Norm, Parameter
 from ggufkit.format import model
 from ggufkit.format.metadata import Value, u32
@@ -75,7 +74,7 @@ def _v_columns(tensor: model.Tensor, hparams: LinearHparams) -> model.Tensor:
 
 
 def _kernels(tensor: model.Tensor, hparams: LinearHparams) -> model.Tensor:
-    return _v_rows(replace(tensor, shape=(tensor.row_length, tensor.row_count)), hparams)
+    return _v_rows(depthwise_kernels(tensor, hparams), hparams)
 
 
 def _decay_rates(tensor: model.Tensor, hparams: LinearHparams) -> model.Tensor:

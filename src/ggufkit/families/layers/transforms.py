@@ -31,6 +31,11 @@ def permute_qk(tensor: Tensor, hparams: Hparams) -> Tensor:
     return replace(tensor, read=read_bias if len(tensor.shape) == 1 else read_rows)
 
 
+def depthwise_kernels(tensor: Tensor, hparams: Hparams) -> Tensor:
+    """A convolution with one kernel for each channel, without its axis of one input."""
+    return replace(tensor, shape=(tensor.row_length, tensor.row_count))
+
+
 def plus_one(tensor: Tensor, hparams: Hparams) -> Tensor:
     """Some families store a norm's scale as its distance from one."""
     return computed(tensor, lambda values: values + 1)

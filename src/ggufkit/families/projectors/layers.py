@@ -1,21 +1,29 @@
 """What vision towers share: the usual keys, SigLIP's table, and the steps of a vision transformer."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from ggufkit.engine.graph import Graph, Ops, Stack, Step, Tensor, step
 from ggufkit.families.layers.decoder import GELU, require_activation
-from ggufkit.families.projectors.spec import Settings
+from ggufkit.families.projectors.spec import Settings, Size, Tile, VisionHparams
 from ggufkit.families.spec import Description
 from ggufkit.families.table import Attention, Convolution, FeedForward, Norm, Parameter, Table, with_biases
 from ggufkit.format.metadata import Value, ValueType, boolean, f32, numbers, u32
+from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.progress import Reporter
 from ggufkit.sources.config import Config
 
 PATCH_KERNELS = "patch_size patch_size 3 hidden_size"
 SIGLIP_PIXELS = {"image_mean": 0.5, "image_std": 0.5}
 USES_GELU = {"clip.use_gelu": boolean(True)}
 USES_SILU = {"clip.use_silu": boolean(True)}
+
+
+class SiglipHparams(VisionHparams):
+    @property
+    def positions(self) -> int:
+        return (self.image_size // self.patch_size) ** 2
 
 
 def _channels(processor: Config, field: str) -> np.ndarray:
@@ -36,6 +44,49 @@ def describe_pixels(processor: Config) -> dict[str, Value]:
         raise processor.unsupported("a rescale_factor or an image_std of zero")
     floats = ValueType.FLOAT32
     return {"image_mean": numbers(floats, mean / scale), "image_std": numbers(floats, std / scale)}
+
+
+def longest_edge(processor: Config, field: str, default: int) -> int:
+    """A size is one number, or an object with a longest_edge or with both sides."""
+    if not isinstance(processor.fields.get(field), dict):
+        return processor.count(field, default)
+    size = processor.section(field)
+    return max(
+        (size.count(key) for key in ("longest_edge", "height", "width") if key in size), default=default
+    )
+
+
+def switched(settings: Settings, config: Config, field: str, pattern: str, what: str) -> dict[str, str]:
+    """The projector's optional weights as `Description.unused`, if the config turns them off."""
+    pattern, what = rf"multi_modal_projector\.{pattern}", f"the projector's {what}"
+    if not config.flag(field, False):
+        return {pattern: f"{what}, which {field} turns off"}
+    if not settings.stores(pattern):
+        raise GgufkitError(f"{config.path} asks for {what} ({field}), which the weights lack.")
+    return {}
+
+
+def report_token_limits(wanted: tuple[int, int], fixed: tuple[int, int], reporter: Reporter) -> None:
+    """A lower maximum matters most, since the model would then see images larger than it was meant to."""
+    if wanted != fixed:
+        (reporter.warn if wanted[1] < fixed[1] else reporter.note)(
+            f"The processor gives an image {wanted[0]:,} to {wanted[1]:,} tokens, but llama.cpp gives it "
+            f"{fixed[0]} to {fixed[1]:,}, whatever the file says. For the processor's limits, "
+            f"run it with `--image-min-tokens {wanted[0]} --image-max-tokens {wanted[1]}`."
+        )
+
+
+def tile_grid(grid: Size, side: int, before: Callable[[int, int], str]) -> list[Tile]:
+    """Row by row, of the image padded to fill them. `before` takes a row and a column, counted from 1."""
+    columns, rows = grid
+    size = columns * side, rows * side
+    return [
+        Tile(
+            size, before(y + 1, x + 1), box=(x * side, y * side, (x + 1) * side, (y + 1) * side), padded=True
+        )
+        for y in range(rows)
+        for x in range(columns)
+    ]
 
 
 def describe_vision(settings: Settings, fields: Mapping[str, str] | None = None) -> dict[str, Value]:

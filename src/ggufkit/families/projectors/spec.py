@@ -1,6 +1,7 @@
 """What a tower declares."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -88,8 +89,8 @@ class Settings:
     def text_hidden_size(self) -> int:
         return self.text.hparam("embedding_length")
 
-    def stores(self, part_of_name: str) -> bool:
-        return any(part_of_name in name for name in self.tensor_names)
+    def stores(self, pattern: str) -> bool:
+        return any(re.search(pattern, name) for name in self.tensor_names)
 
 
 @dataclass(frozen=True, kw_only=True)

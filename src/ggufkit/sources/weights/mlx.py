@@ -7,7 +7,7 @@ from ggufkit.format.model import Bytes, Tensor
 from ggufkit.format.views import computed, transposed
 from ggufkit.sources.config import Config
 
-_CONVOLUTION = ".linear_attn.conv1d.weight"
+_CONVOLUTION = (".linear_attn.conv1d.weight", ".conv.conv.weight")  # Qwen3.5's and LFM2's
 # transformers stores these norms' weights minus one. The norm within linear attention is not among them.
 _SHIFTED_NORM = re.compile(
     r"((model|language_model)\.)*"
@@ -34,6 +34,8 @@ def from_mlx(tensors: dict[str, Tensor], config: Config) -> dict[str, Tensor]:
     model_type = config.text("model_type", "")
     if model_type.startswith("qwen3_5"):
         return {name: _from_mlx_qwen3_5(name, tensor) for name, tensor in tensors.items()}
+    if model_type.startswith("lfm2"):
+        return {name: _channels_first(name, tensor) for name, tensor in tensors.items()}
     if model_type == "gpt2":
         renamed = {re.sub(r"^model\.", "transformer.", name): tensor for name, tensor in tensors.items()}
         return {
@@ -46,6 +48,10 @@ def from_mlx(tensors: dict[str, Tensor], config: Config) -> dict[str, Tensor]:
 def _from_mlx_qwen3_5(name: str, tensor: Tensor) -> Tensor:
     if _SHIFTED_NORM.fullmatch(name):
         return computed(tensor, lambda values: values - 1)
+    return _channels_first(name, tensor)
+
+
+def _channels_first(name: str, tensor: Tensor) -> Tensor:
     if not name.endswith(_CONVOLUTION) or not _is_channels_last(tensor):
         return tensor
     _, kernel_size, channels = tensor.shape
