@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from ggufkit.engine.hparams import Hparams
 from ggufkit.engine.network import Role
+from ggufkit.families.layers import prediction
 from ggufkit.families.spec import Family, ModelSpec, Weight
 from ggufkit.format.model import FLOAT_TYPES, Tensor, TensorType
 from ggufkit.format.views import computed, same_values
@@ -26,8 +27,8 @@ TOWER_MODULES = {
     "audio": re.compile(r".*(audio|speech).*"),
 }
 _BUFFERS = (r"rotary_(pos_)?emb\w*\.(original_)?inv_freq$",)
-_PREDICTION = "the multi-token prediction layers"
-_LEFT_OUT = {r"^mtp(_layers)?\.": _PREDICTION}
+PREDICTION = "the multi-token prediction layers"
+_LEFT_OUT = {r"^mtp(_layers)?\.": PREDICTION}
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 _SHOWN_FAULTS = 5
 _PREDICTION_FIELDS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
@@ -45,6 +46,10 @@ def module_name(name: str) -> str:
 
 def is_in_tower(name: str) -> bool:
     return any(pattern.fullmatch(module_name(name)) for pattern in TOWER_MODULES.values())
+
+
+def is_in_draft(family: Family, name: str) -> bool:
+    return bool(family.draft) and module_name(name) == prediction.MODULE
 
 
 class StoredTensors:
@@ -77,7 +82,7 @@ class StoredTensors:
         """Weights that nothing took, by what they are. Under None are those that nobody knows."""
         groups: dict[str | None, list[Tensor]] = {}
         buffers = (*_BUFFERS, *self._spec.buffers)
-        left_out = {**_LEFT_OUT, **self._spec.left_out, **(more_left_out or {})}
+        left_out = {**(more_left_out or {}), **_LEFT_OUT, **self._spec.left_out}
         for key, tensor in self._tensors.items():
             if key not in self._used and not any(re.search(pattern, tensor.name) for pattern in buffers):
                 known = (left_out[p] for p in left_out if re.search(p, tensor.name) or re.search(p, key))
@@ -163,10 +168,12 @@ def map_tensors(
     mapped = map_table(family, hparams, stored, tied)
     promised = max(int(config.real(name, 0)) for name in _PREDICTION_FIELDS)
     predicting = _prediction_layers(stored, hparams.layers, promised)
-    unused = stored.unused({rf"layers\.{layer}\.": _PREDICTION for layer in predicting})
-    report_left_out(mapped.checked(unused, config, family.model_type), reporter)
+    unused = stored.unused({rf"layers\.{layer}\.": PREDICTION for layer in predicting})
+    for what, dropped in mapped.checked(unused, config, family.model_type).items():
+        if dropped := [tensor for tensor in dropped if not is_in_draft(family, tensor.name)]:
+            report_left_out({what: dropped}, reporter)
     tensors = mapped.tensors
-    if promised and _PREDICTION not in unused:
+    if promised and PREDICTION not in unused:
         reporter.note(
             "The config promises multi-token prediction layers that the weights lack. They are left out."
         )

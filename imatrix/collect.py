@@ -1,13 +1,20 @@
 """Running calibration text through a model and summing the squares of each matrix's inputs."""
 
+from collections.abc import Iterable, Iterator
+from functools import partial
+
 import numpy as np
+import torch
 from torch import Tensor
 
 from ggufkit.engine.batch import Chunks
 from ggufkit.engine.device import CPU, Device
 from ggufkit.engine.machine import Machine
+from ggufkit.engine.matmuls import Matmuls
 from ggufkit.engine.network import Network
-from ggufkit.engine.runner import Runner
+from ggufkit.engine.runner import Runner, run_head
+from ggufkit.engine.spans import draft_chunk
+from ggufkit.engine.weights import Weights
 from ggufkit.imatrix.coverage import report_idle_layers
 from ggufkit.imatrix.statistics import Entry, require_storable
 from ggufkit.runtime.errors import BrokenModelError
@@ -16,12 +23,33 @@ from ggufkit.storage.store import Store
 
 
 def collect(
-    network: Network, chunks: Chunks, machine: Machine, store: Store, process_output: bool, reporter: Reporter
+    network: Network,
+    chunks: Chunks,
+    machine: Machine,
+    store: Store,
+    process_output: bool,
+    reporter: Reporter,
+    draft: Network | None = None,
 ) -> dict[str, Entry]:
-    """The layers' entries, in the model's order. `process_output` adds that of a head that is not tied."""
-    advance = reporter.task("Calibrating", len(network.layer_stages) * len(chunks))
-    sums = _SquareSums(network, machine.device, store)
-    final = Runner(network, machine).final_states(chunks, store.part("forward"), sums, advance)
+    """The layers' entries, in the model's order. `process_output` adds that of a head that is not tied.
+
+    Those of a `draft` follow. It runs on the hidden states that this pass leaves.
+    """
+    stages = len(network.layer_stages) + (len(draft.layer_stages) if draft else 0)
+    advance = reporter.task("Calibrating", stages * len(chunks))
+
+    def run(part: Network, chunks: Chunks, work: str) -> Iterator[Tensor]:
+        sums = _SquareSums(part, machine.device, store)
+        return Runner(part, machine).final_states(chunks, store.part(work), sums, advance)
+
+    final: Iterable[Tensor] = run(network.without_final_norm if draft else network, chunks, "forward")
+    if draft:
+        states = store.part("states")
+        states.update((f"{index}", hidden.numpy()) for index, hidden in enumerate(final))
+        reads = [partial(states.__getitem__, f"{index}") for index in range(len(chunks))]
+        run(draft, list(map(draft_chunk, chunks, reads)), "draft")
+        matmuls, norm = Matmuls(Weights(network, CPU)), network.stages[-1]
+        final = (run_head(network, torch.from_numpy(read()), matmuls, norm) for read in reads)
     wanted = set(network.layer_matrices)
     for head in network.head.matrices if process_output else ():  # its input is enough, so it never runs
         sums = _SquareSums(network, CPU, store)
@@ -29,10 +57,13 @@ def collect(
             sums.add(head.name, 0, len(hidden), sums.measure(hidden))
         sums.end_layer()
         wanted.add(head.name)
-    names = [name for name in network.model.tensors if name in wanted and f"sums/{name}" in store]
-    entries = {name: Entry(store[f"sums/{name}"], store[f"counts/{name}"]) for name in names}
-    report_idle_layers(network, reporter)
-    return entries
+    names = [
+        *(name for name in network.model.tensors if name in wanted),
+        *(draft.layer_matrices if draft else ()),
+    ]
+    if not draft:
+        report_idle_layers(network, reporter)
+    return {n: Entry(store[f"sums/{n}"], store[f"counts/{n}"]) for n in names if f"sums/{n}" in store}
 
 
 class _SquareSums:

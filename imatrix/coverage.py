@@ -55,6 +55,8 @@ def report_coverage(tokens: Mapping[str, np.ndarray], reporter: Reporter) -> Non
 
 def report_idle_layers(network: Network, reporter: Reporter) -> None:
     """Names the layers that a file holds and the forward pass skips, such as prediction layers."""
+    if network.model.purpose == "draft":  # it counts the text model's layers, and holds none of them
+        return
     stacks = [stack for stack in network.graph.stacks if stack.embed]
     layers = [f"{stack.prefix}.{n}" for stack in stacks for n in range(stack.depth(network.hparams))]
     if idle := [layer for layer in layers if f"{layer}." not in network.layers]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ggufkit.format.metadata import IMATRIX_PREFIX, Metadata, string, u32
 from ggufkit.format.model import Floats, Model, TensorInfo
+from ggufkit.imatrix.prediction import prediction_prefixes
 from ggufkit.imatrix.statistics import Imatrix
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.paths import base_name
@@ -37,12 +38,21 @@ def check_belongs(imatrix: Imatrix, path: Path, model: Model, allow_other: bool)
         if size != needed and name != _EMBEDDING:
             found = f"it has {size:,} values for {name}, which needs {needed:,}"
             raise GgufkitError(f"The importance matrix {path} is of another model: {found}.", hint)
-    if imatrix.fingerprint and not allow_other and imatrix.fingerprint != fingerprint(model):
+    if imatrix.fingerprint and not allow_other and not _may_have(model, imatrix.fingerprint):
         raise GgufkitError(
             f"The importance matrix {path} was computed on another model: "
             "the shapes are the same, but the norm weights differ.",
             f"{hint}\nIf this is a fine-tune of that model, --allow-other-imatrix uses it all the same.",
         )
+
+
+def _may_have(model: Model, digest: str) -> bool:
+    """A checkpoint's leaves out its prediction layer. So a draft has none of the norms that would tell."""
+    if model.purpose == "draft" or digest == fingerprint(model):
+        return True
+    layers = prediction_prefixes(model.tensors)
+    own = {name: tensor for name, tensor in model.tensors.items() if not name.startswith(layers)}
+    return bool(layers) and digest == fingerprint(Model(model.metadata, own))
 
 
 def importance_for(imatrix: Imatrix, model: Model) -> dict[str, Floats]:

@@ -33,24 +33,25 @@ def write_imatrix(path, name, sums):
 
 @pytest.mark.slow
 def test_a_layer_that_calibration_never_runs_is_named(gguf, short):
-    """As llama.cpp's converter writes Qwen3.5, with a prediction layer after the last."""
+    """A file with two prediction layers, from which llama.cpp does not draft either."""
     folder = save_dense("model", num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
     model = read_model(ggufkit.convert_model(folder, "plain.gguf", outtype="f32").path)
     assert "never runs" not in gguf("imatrix", "plain.gguf", *short, "-o", "plain-imatrix.gguf").err
-    for name, tensor in list(model.tensors.items()):
-        if name.startswith("blk.1."):
-            copy = name.replace("blk.1.", "blk.2.")
+    last = {name: tensor for name, tensor in model.tensors.items() if name.startswith("blk.1.")}
+    for layer in ("blk.2.", "blk.3."):
+        for name, tensor in last.items():
+            copy = name.replace("blk.1.", layer)
             model.tensors[copy] = replace(tensor, name=copy)
-    for part, shape in {"eh_proj": (256, 512), "enorm": 256, "hnorm": 256}.items():
-        name = f"blk.2.nextn.{part}.weight"
-        model.tensors[name] = array_tensor(name, np.ones(shape, np.float32))
-    model.metadata.update({"qwen35.block_count": u32(3), "qwen35.nextn_predict_layers": u32(1)})
+        for part, shape in {"eh_proj": (256, 512), "enorm": 256, "hnorm": 256}.items():
+            name = f"{layer}nextn.{part}.weight"
+            model.tensors[name] = array_tensor(name, np.ones(shape, np.float32))
+    model.metadata.update({"qwen35.block_count": u32(4), "qwen35.nextn_predict_layers": u32(2)})
     write_unchanged(model, Output(Path("m.gguf")))
 
-    assert "never runs blk.2," in gguf("imatrix", "m.gguf", *short, "-o", "imatrix.gguf").err
+    assert "never runs blk.2, blk.3," in gguf("imatrix", "m.gguf", *short, "-o", "imatrix.gguf").err
     assert imatrix_of("imatrix.gguf").keys() == imatrix_of("plain-imatrix.gguf").keys()
     outcome = gguf("quantize", "m.gguf", "Q4_0", "--imatrix", "imatrix.gguf")
-    assert "no entry for 8 tensors" in outcome.err and "blk.2.attn_q.weight" in outcome.err
+    assert "no entry for 16 tensors" in outcome.err and "blk.2.attn_q.weight" in outcome.err
 
 
 def scale_first_norm(folder, factor):

@@ -95,7 +95,7 @@ def estimate_seconds(
     network: Network, chunks: Chunks, machine: Machine, low_precision: bool = False
 ) -> float:
     weights = sum(t.row_length * outputs_per_token(network, [t]) for t in network.layer_matrices.values())
-    attention = 2 * network.hparams.layers * network.hparams.q_dim
+    attention = 2 * len(network.layers) * network.hparams.q_dim
     operations = sum(2 * len(chunk) * (weights + attention * len(chunk)) for chunk in chunks)
     operations /= sum(bool(stack.embed) for stack in network.graph.stacks)  # a token is in one of those
     return operations / (machine.flops(low_precision) * _SHARE_OF_TIME_IN_MATMULS)

@@ -1,7 +1,7 @@
 """One model with its family's declarations. Passes and planners read its structure from here."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
 from itertools import groupby
@@ -82,6 +82,12 @@ class Network:
     @cached_property
     def layer_matrices(self) -> dict[str, Tensor]:
         return {tensor.name: tensor for stage in self.layer_stages for tensor in stage.matrices}
+
+    @property
+    def without_final_norm(self) -> "Network":
+        """Its final states are those that llama.cpp gives a draft."""
+        *first, last = self.graph.stacks
+        return replace(self, graph=replace(self.graph, stacks=(*first, replace(last, final_norm=None))))
 
     def experts(self, name: str) -> int:
         """How many experts a tensor stacks. Any other matrix counts as one, which every token meets."""

@@ -44,11 +44,11 @@ def make_batches(network: Network, chunks: Chunks, machine: Machine) -> list[Bat
     return [device.retrying(partial(Batch.of, group, network, device)) for group in groups]
 
 
-def run_head(network: Network, hidden: Tensor, matmuls: Matmuls) -> Tensor:
-    """On some rows of one sequence's final hidden states."""
+def run_head(network: Network, hidden: Tensor, matmuls: Matmuls, stage: Stage | None = None) -> Tensor:
+    """On some rows of one sequence's final hidden states. `stage` is another step that needs no context."""
     tokens = Tokens.of([range(len(hidden))], matmuls.weights.device)
     batch = Batch((tokens,) * len(network.graph.stacks))
-    return run_stage(network.head, batch, {HIDDEN: hidden[None]}, matmuls)[HIDDEN].squeeze(0)
+    return run_stage(stage or network.head, batch, {HIDDEN: hidden[None]}, matmuls)[HIDDEN].squeeze(0)
 
 
 class Runner:

@@ -6,6 +6,7 @@ model's hidden states in a draft.
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 
 import numpy as np
 
@@ -39,6 +40,22 @@ class SpannedChunk(list[int]):
 
 def spans_of(chunk: Sequence[int]) -> tuple[Span, ...]:
     return chunk.spans if isinstance(chunk, SpannedChunk) else ()
+
+
+def draft_chunk(chunk: Sequence[int], read: Callable[[], np.ndarray]) -> SpannedChunk:
+    """`read` gives the text model's hidden states. Each token takes the one before it, and the first zeros.
+
+    As in llama.cpp, a draft never sees the tokens of an image.
+    """
+    is_text = np.ones(len(chunk), bool)
+    for span in spans_of(chunk):
+        is_text[span.start : span.stop] = False
+    ids = list(compress(chunk, is_text))
+
+    def shifted() -> np.ndarray:
+        return np.pad(read()[is_text][:-1], ((1, 0), (0, 0)))
+
+    return SpannedChunk(ids, [Span(0, (1, len(ids)), repr(spans_of(chunk)), shifted)])
 
 
 def mrope_positions(length: int, spans: Sequence[Span]) -> np.ndarray:

@@ -16,6 +16,11 @@ _HINT = "Give the model that the file was made from as --reference."
 
 
 def require_scorable(model: Model, name: str) -> None:
+    if model.purpose == "draft":
+        raise GgufkitError(
+            f"{name} is a draft, which runs only on the hidden states of its text model.",
+            "`gguf verify FILE --source MODEL` compares its drafts with the source's.",
+        )
     if not (family := known_family(model)):
         supported = sorted({family.architecture for family in all_families()})
         raise GgufkitError(

@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from ggufkit.engine.graph import Graph, Ops, Step, Tensor, step
-from ggufkit.engine.hparams import LayerCache
+from ggufkit.engine.hparams import LayerCache, Rope
 from ggufkit.families.config.rope import RopeSupport
 from ggufkit.families.config.windows import FULL
-from ggufkit.families.layers import decoder, experts, linear_attention, mrope
+from ggufkit.families.layers import decoder, experts, linear_attention, mrope, prediction
 from ggufkit.families.layers.decoder import LAYER, MLP, SELF_ATTN
 from ggufkit.families.spec import Description, Family
-from ggufkit.families.table import Attention, Embedding, FeedForward, Head, Norm, Router, only
+from ggufkit.families.table import Attention, FeedForward, Norm, Router, only
 from ggufkit.format.metadata import u32
 from ggufkit.runtime.progress import Reporter
 from ggufkit.sources.config import Config
@@ -21,7 +21,7 @@ class HybridHparams(linear_attention.LinearHparams, experts.FusableHparams, mrop
     @property
     def is_prediction(self) -> bool:
         """llama.cpp's converter appends the multi-token prediction layers, which only drafting runs."""
-        return self.layer >= self.layers - self.count("nextn_predict_layers", 0)
+        return prediction.is_prediction(self)
 
     @property
     def is_linear(self) -> bool:
@@ -38,18 +38,17 @@ class HybridHparams(linear_attention.LinearHparams, experts.FusableHparams, mrop
         return self.count("expert_shared_feed_forward_length", 0) or self.intermediate_size
 
 
+class DraftHparams(HybridHparams):
+    @property
+    def rope(self) -> Rope:
+        """Its spans are text, whose three positions are equal."""
+        return replace(super().rope, axes=())
+
+
 FULL_ATTENTION = {
     **decoder.ATTENTION,
     "blk.{n}.attn_q.weight": Attention(f"{SELF_ATTN}.q_proj.weight", "hidden_size 2*q_dim"),
     **decoder.norms_plus_one(decoder.QK_NORM),
-}
-PREDICTION = {
-    "blk.{n}.nextn.eh_proj.weight": FeedForward(None, "2*hidden_size hidden_size"),
-    "blk.{n}.nextn.enorm.weight": Norm(None),
-    "blk.{n}.nextn.hnorm.weight": Norm(None),
-    "blk.{n}.nextn.embed_tokens.weight": Embedding(None, "hidden_size vocab_size", optional=True),
-    "blk.{n}.nextn.shared_head_head.weight": Head(None, "hidden_size vocab_size", optional=True),
-    "blk.{n}.nextn.shared_head_norm.weight": Norm(None, optional=True),
 }
 NORMS = {
     "blk.{n}.attn_norm.weight": Norm(f"{LAYER}.input_layernorm.weight"),
@@ -59,7 +58,7 @@ BODY = {
     **decoder.norms_plus_one(decoder.ENDS | NORMS),
     **only(lambda hparams: hparams.is_linear, linear_attention.WEIGHTS),
     **only(lambda hparams: not hparams.is_linear, FULL_ATTENTION),
-    **only(lambda hparams: hparams.is_prediction, PREDICTION),
+    **only(lambda hparams: hparams.is_prediction, decoder.norms_plus_one(prediction.WEIGHTS)),
 }
 _SHARED = f"{MLP}.shared_expert"
 EXPERTS = {
@@ -130,6 +129,16 @@ def _graph(feed_forward: Step) -> Graph:
     )
 
 
+def _with_draft(family: Family, feed_forward: Step) -> Family:
+    weights, graph = (
+        prediction.draft_table(family.weights),
+        prediction.draft_graph(gated_attention, feed_forward),
+    )
+    return family.variant(
+        draft=family.variant(weights=weights, graph=graph, hparams=DraftHparams, draft=None)
+    )
+
+
 QWEN3_5 = Family(
     architecture="qwen35",
     model_type="qwen3_5_text",
@@ -174,3 +183,5 @@ QWEN3_5_MOE = QWEN3_5.variant(
         "num_experts_per_tok": 8,
     },
 )
+QWEN3_5 = _with_draft(QWEN3_5, dense_feed_forward)
+QWEN3_5_MOE = _with_draft(QWEN3_5_MOE, mixture_feed_forward)

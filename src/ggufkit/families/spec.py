@@ -147,6 +147,7 @@ class Family(ModelSpec):
     other_model_types: tuple[str, ...] = ()
     only_embeds: bool = False  # an encoder, which has no head to generate with
     config_keys: str = ""  # the fields of stock configs, beyond the usual ones and those with defaults
+    draft: "Family | None" = None  # its prediction layer, as a model of its own
     old_fields: Mapping[str, str] = field(default_factory=dict)  # each overrides the field that replaced it
     when: Callable[[Config], bool] | None = None  # takes such configs from the family that has its classes
     respell: Callable[[Config], Config] = lambda config: config  # into the fields that `describe` reads

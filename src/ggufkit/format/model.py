@@ -22,7 +22,7 @@ __all__ = ["Model", "Tensor", "TensorInfo", "TensorType"]
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
-Purpose = Literal["decoder", "encoder-decoder", "embedding", "reranker", "adapter", "projector"]
+Purpose = Literal["decoder", "encoder-decoder", "embedding", "reranker", "adapter", "projector", "draft"]
 POOLED = ("embedding", "reranker")  # these give one output for a whole text
 
 # (values, bytes) of one block. The gguf package still has Q8_1's old size, with float32 scales.
@@ -186,6 +186,8 @@ class Model:
         prefix = self.metadata["general.architecture"].data if "general.architecture" in self.metadata else ""
         if prefix == "clip":
             return "projector"
+        if f"{prefix}.nextn_predict_layers" in self.metadata and self._holds_only_prediction_layers:
+            return "draft"
         if f"{prefix}.decoder_start_token_id" in self.metadata or prefix == "t5":
             return "encoder-decoder"
         pooling, causal = (
@@ -198,6 +200,13 @@ class Model:
             ranks = f"{prefix}.classifier.output_labels" in self.metadata or "cls.weight" in self.tensors
             return "reranker" if ranks else "embedding"
         return "decoder"
+
+    @property
+    def _holds_only_prediction_layers(self) -> bool:
+        """llama.cpp, too, knows such a file by what it lacks. Its keys are those of a whole model."""
+        return "blk.0.attn_norm.weight" not in self.tensors and any(
+            ".nextn." in name for name in self.tensors
+        )
 
     def hparam(self, key: str, default: int = 0, layer: int = 0) -> int:
         """An integer hyperparameter under the architecture's prefix, which may be given for each layer."""

@@ -13,7 +13,7 @@ from ggufkit.families import family_of_model
 from ggufkit.format.model import Model
 from ggufkit.imatrix.statistics import Imatrix
 from ggufkit.pipeline.specs import Calibration
-from ggufkit.runtime.errors import problems_error
+from ggufkit.runtime.errors import GgufkitError, problems_error
 from ggufkit.runtime.memory import return_freed_memory
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.units import plural
@@ -42,6 +42,7 @@ class CalibrationData:
     description: str
     upstream: "Upstream | None" = None  # the part that gives the rows of their spans
     queries: Sequence[Sequence[Pair]] = ()  # what a reranker's chunks were made of, in evaluation
+    draft: Network | None = None  # which an imatrix of this text covers too
 
     @property
     def empty_imatrix(self) -> Imatrix:
@@ -72,6 +73,11 @@ def tokenize_corpus(
     corpus: Corpus, model: Model, reporter: Reporter, *, whole_shipped_text: bool = False
 ) -> CalibrationData:
     """`whole_shipped_text` lifts the default limit, but not one that the options give."""
+    if model.purpose == "draft":
+        raise GgufkitError(
+            "This file is a draft, which runs only on the hidden states of its text model.",
+            "Give the checkpoint, whose draft is calibrated with it.",
+        )
     family = family_of_model(model)
     if problems := family.tensor_problems(model):
         raise problems_error(f"The model is not a whole {family.architecture} model", problems)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ggufkit.convert.options import MMPROJ, TEXT
 from ggufkit.format.metadata import Metadata
 from ggufkit.format.model import Model
-from ggufkit.pipeline.other_files import output_alone, output_beside, plan_projector, sixteen_bit
+from ggufkit.pipeline.other_files import output_alone, output_beside, output_of, plan_projector, sixteen_bit
 from ggufkit.pipeline.outputs import OutputJob, describe_set, write_outputs
 from ggufkit.pipeline.preflight import check_before_writing
 from ggufkit.pipeline.results import ModelFile
@@ -64,10 +64,7 @@ def _plan_text(
     part = check_before_writing(part, source.vocabulary, Metadata(), reporter)
     plan = replace(_plan_file(part, preset, reporter), split=destination.split)
     require_room_for_keys(plan.layout)
-    if part.purpose == "projector":
-        output = output_alone(MMPROJ, part, plan.preset.name, destination)
-    else:
-        output = destination.output_for(part, "vocab" if source.vocab_only else plan.preset.name)
+    output = output_of(part, "vocab" if source.vocab_only else plan.preset.name, destination)
     report_split(plan.layout, output, reporter)
     return OutputJob(part, Target(plan.preset), plan, output)
 

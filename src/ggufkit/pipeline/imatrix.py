@@ -3,15 +3,16 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ggufkit.convert.options import MMPROJ, TEXT, Parts
+from ggufkit.convert.options import MMPROJ, MTP, TEXT, Parts
 from ggufkit.imatrix.coverage import report_coverage
 from ggufkit.imatrix.formats import read_imatrix, write_imatrix
 from ggufkit.imatrix.matching import check_belongs, check_same_model, fingerprint
 from ggufkit.imatrix.statistics import Imatrix, merge
 from ggufkit.pipeline.calibration import CalibrationData, Corpus, open_corpus
+from ggufkit.pipeline.drafts import with_draft
 from ggufkit.pipeline.images import calibration_data
 from ggufkit.pipeline.results import ImatrixFile
 from ggufkit.pipeline.scheduler import Schedule, Scheduler
@@ -21,6 +22,9 @@ from ggufkit.pipeline.upstream import inputs_of
 from ggufkit.runtime.budget import Footprint
 from ggufkit.runtime.progress import Reporter
 from ggufkit.storage.output import Output
+
+if TYPE_CHECKING:
+    from ggufkit.engine.machine import Machine
 
 
 @dataclass(frozen=True)
@@ -73,14 +77,17 @@ def plan_imatrix(job: ImatrixJob, reporter: Reporter) -> ImatrixPlan:
         if job.process_output and "output.weight" not in model.tensors:
             reporter.note("--process-output adds nothing: this model's output head is its embedding.")
     data = calibration_data(corpus, model, parts.get(MMPROJ), reporter) if corpus and model else None
+    data = data and with_draft(data, parts.get(MTP))
     return ImatrixPlan(job, [imatrix for _, imatrix in earlier], data, output, scheduler)
 
 
 def _parts(corpus: Corpus | None) -> Parts:
     """The projector is needed only where there may be images."""
-    if corpus and corpus.options.images:
-        return Parts(required=(MMPROJ,))
-    return Parts((TEXT, MMPROJ)) if corpus and any(text.records for text in corpus.texts) else Parts()
+    if not corpus:
+        return Parts()
+    if corpus.options.images:
+        return Parts((TEXT, MTP), (MMPROJ,))
+    return Parts((TEXT, MMPROJ, MTP) if any(text.records for text in corpus.texts) else (TEXT, MTP))
 
 
 def preview(plan: ImatrixPlan) -> ImatrixFile:
@@ -120,11 +127,17 @@ def schedule_collection(
     """`then` is what will be done while the imatrix is in memory."""
     from ggufkit.engine import footprint  # imports torch
 
-    network, chunks = data.network, data.chunks
-    forward = footprint.forward_footprint(network, chunks, scheduler.device)
-    size = footprint.imatrix_bytes(network)
-    passes = [forward, *(replace(later, fixed=later.fixed + size) for later in (Footprint(0), *then))]
-    seconds, disk = partial(footprint.estimate_seconds, network, chunks), forward.disk + size // 2
+    networks, chunks = [data.network, *filter(None, [data.draft])], data.chunks
+    forward = [footprint.forward_footprint(network, chunks, scheduler.device) for network in networks]
+    size = sum(map(footprint.imatrix_bytes, networks))
+    passes = [*forward, *(replace(later, fixed=later.fixed + size) for later in (Footprint(0), *then))]
+    disk = sum(each.disk for each in forward) + size // 2
+    if data.draft:  # the hidden states that it takes, and their copy beside its embeddings
+        disk += 2 * footprint.hidden_state_bytes(data.draft, chunks)
+
+    def seconds(machine: "Machine") -> float:
+        return sum(footprint.estimate_seconds(network, chunks, machine) for network in networks)
+
     return scheduler.schedule(f"Calibration on {data.description}", passes, seconds, disk, output)
 
 
@@ -136,7 +149,9 @@ def collected(
     from ggufkit.imatrix.collect import collect
     from ggufkit.pipeline.working_data import resumable_data
 
-    model, options = data.network.model, ("imatrix", data.chunks, process_output)
+    model, options = data.network.model, ("imatrix", data.chunks, process_output, bool(data.draft))
     with resumable_data(schedule, model, options, output_size, reporter) as store:
-        entries = collect(data.network, data.chunks, schedule.machine, store, process_output, reporter)
+        entries = collect(
+            data.network, data.chunks, schedule.machine, store, process_output, reporter, data.draft
+        )
         yield replace(data.empty_imatrix, entries=entries, fingerprint=fingerprint(model))

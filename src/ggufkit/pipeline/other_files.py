@@ -70,3 +70,9 @@ def output_alone(name: str, part: Model, label: str, destination: Destination) -
     """For a part that is written without its text model. A name that the user gave stands as it is."""
     output = destination.output_for(part, label)
     return output_beside(name, part, label, output) if destination.is_folder else output
+
+
+def output_of(model: Model, label: str, destination: Destination) -> Output:
+    """MODEL may be the file of a projector or a draft, which must not take its text model's name."""
+    name = {"projector": MMPROJ, "draft": MTP}.get(model.purpose)
+    return output_alone(name, model, label, destination) if name else destination.output_for(model, label)

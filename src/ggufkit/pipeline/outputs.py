@@ -49,7 +49,7 @@ class OutputJob:
             size=plan.layout.file_size,
             parameters=sum(tensor.weight_count for tensor in tensors),
             bits_per_weight=bits_per_weight(tensors),
-            purpose=Model(plan.metadata, {}).purpose,
+            purpose=Model(plan.metadata, self.part.tensors).purpose,
             has_chat_template="tokenizer.chat_template" in plan.metadata,
             tensors=tuple(
                 PlannedTensor(t.name, t.shape, c.source.type.name, t.type.name, t.byte_count, c.reason)

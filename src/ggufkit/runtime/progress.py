@@ -3,7 +3,7 @@
 import sys
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ggufkit.runtime.errors import GgufkitWarning
 
@@ -43,6 +43,17 @@ class Reporter:
 
     def __init__(self, callback: EventCallback | None = lambda event: None) -> None:
         self._send: EventCallback = callback or issue_warnings
+
+    def about(self, subject: str) -> "Reporter":
+        """One whose notes and tasks begin with the subject."""
+
+        def send(event: Event) -> None:
+            if isinstance(event, Note):
+                self._send(replace(event, text=f"{subject}: {event.text}"))
+            else:
+                self._send(replace(event, task=f"{subject}: {event.task}"))
+
+        return Reporter(send)
 
     def note(self, text: str) -> None:
         self._send(Note(text))

@@ -71,14 +71,20 @@ class Checkpoint:
         """Download and open the weights. Shapes are in GGUF order, and rows are read on demand."""
         return dict(self._weights)
 
+    @property
+    def is_mlx(self) -> bool:
+        return has_mlx_layout(self._stored)
+
     @cached_property
-    def _weights(self) -> dict[str, Tensor]:
+    def _stored(self) -> dict[str, Tensor]:
         quantization = self._quantization()
         if self.adapter:
             _ = self.adapter.weights  # it is small, so its faults are found before the base is downloaded
-        tensors = quantization.dequantize(read_weights(self._fetch_weights(), self.base.reporter))
-        if has_mlx_layout(tensors):
-            tensors = from_mlx(tensors, self.config)
+        return quantization.dequantize(read_weights(self._fetch_weights(), self.base.reporter))
+
+    @cached_property
+    def _weights(self) -> dict[str, Tensor]:
+        tensors = from_mlx(self._stored, self.config) if self.is_mlx else self._stored
         tensors = in_transformers_layout(tensors, self.config)
         return merge_adapter(self.adapter, tensors, self.config) if self.adapter else tensors
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 
 from ggufkit.format.digest import ContentDigest
@@ -68,9 +69,16 @@ def execute(batch: BatchPlan, reporter: Reporter) -> Batch:
     return result
 
 
-def _tracked(plan: QuantizePlan, manifest: Manifest) -> QuantizePlan:
-    """Keys hash contents and not paths, so a model or a text may be moved or downloaded again."""
-    inputs_key = cache(lambda: cache_key(_input_bytes(plan)))
+def _tracked(
+    plan: QuantizePlan, manifest: Manifest, text_key: Callable[[], str] | None = None
+) -> QuantizePlan:
+    """Keys hash contents and not paths, so a model or a text may be moved or downloaded again.
+
+    A draft depends on all that its text model does, for which `text_key` stands.
+    """
+    inputs_key = cache(
+        lambda: cache_key(chain(_input_bytes(plan), [text_key().encode()] if text_key else []))
+    )
     outputs = [
         replace(each, output=manifest.track(each.output, partial(_output_key, plan, each, inputs_key)))
         for each in plan.outputs
@@ -80,8 +88,11 @@ def _tracked(plan: QuantizePlan, manifest: Manifest) -> QuantizePlan:
         imatrix = plan.job.destination.output_for(plan.part, "imatrix")
         if imatrix.path == outputs[0].output.path:
             imatrix = replace(imatrix, path=imatrix.path.with_suffix(".imatrix.gguf"))
-        imatrix = manifest.track(imatrix, inputs_key)
-    others = [_tracked(other, manifest) for other in plan.others]
+        imatrix = manifest.track(imatrix, cache(partial(_imatrix_key, plan, inputs_key)))
+    others = [
+        _tracked(other, manifest, inputs_key if other.part.purpose == "draft" else None)
+        for other in plan.others
+    ]
     return replace(plan, outputs=outputs, imatrix_output=imatrix, others=others)
 
 
@@ -95,6 +106,13 @@ def _input_bytes(plan: QuantizePlan) -> Iterator[bytes]:
         yield repr((name, imatrix.datasets, imatrix.chunk_count, list(imatrix.entries))).encode()
         for entry in imatrix.entries.values():
             yield entry.sums.tobytes() + entry.counts.tobytes()
+
+
+def _imatrix_key(plan: QuantizePlan, inputs_key: Callable[[], str]) -> str:
+    if not (plan.data and plan.data.draft):
+        return inputs_key()
+    draft = ContentDigest(plan.data.draft.model, JOB_WEIGHTS).digest(plan.job.compute.threads)
+    return cache_key([inputs_key().encode(), draft])
 
 
 def _output_key(plan: QuantizePlan, job: OutputJob, inputs_key: Callable[[], str]) -> str:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from ggufkit.imatrix.coverage import report_coverage
 from ggufkit.imatrix.formats import write_imatrix
 from ggufkit.imatrix.matching import importance_for
+from ggufkit.imatrix.prediction import own_entries
 from ggufkit.imatrix.statistics import Imatrix
 from ggufkit.pipeline.imatrix import collected, schedule_collection
 from ggufkit.pipeline.outputs import OutputJob, write_outputs
@@ -36,22 +37,26 @@ def preview(plan: QuantizePlan) -> tuple[list[OutputJob], Estimate]:
 
 
 def execute(plan: QuantizePlan, publish: Callable[[], None], reporter: Reporter) -> list[OutputJob]:
+    """The drafts that share the imatrix come first."""
     schedule, imatrix = _schedule_calibration(plan), plan.imatrix
     with ExitStack() as resumable:
         if plan.data and schedule:
-            size = max((job.max_size for job in plan.outputs), default=0)
+            size = sum(
+                max((job.max_size for job in part.outputs), default=0) for part in (*plan.sharing, plan)
+            )
             imatrix = resumable.enter_context(collected(plan.data, schedule, reporter, False, size))
             if plan.imatrix_output:
                 write_imatrix(imatrix, plan.imatrix_output, legacy=False)
                 resumable.close()  # a later run starts from that file
-        if not plan.outputs:
-            return []
-        threads, _ = _threads_and_peak(plan, schedule)
-        outputs, imatrix = _with_imatrix(plan, imatrix)
-        importance = _importance(plan, imatrix, reporter) if imatrix else {}
-        write_outputs(outputs, importance, threads, reporter, "Quantizing")
+        written = []
+        for part in (part for part in (*plan.sharing, plan) if part.outputs):
+            told = reporter if part is plan else part.reporting_to(reporter)
+            threads, _ = _threads_and_peak(part, schedule)
+            outputs, own = _with_imatrix(part, imatrix)
+            write_outputs(outputs, _importance(part, own, told) if own else {}, threads, told, "Quantizing")
+            written += outputs
         publish()
-    return outputs
+    return written
 
 
 def _schedule_calibration(plan: QuantizePlan) -> Schedule | None:
@@ -73,7 +78,8 @@ def _with_imatrix(plan: QuantizePlan, imatrix: Imatrix | None) -> tuple[list[Out
     """The outputs with keys that record the imatrix, and the part of it that the options select."""
     if not imatrix:
         return list(plan.outputs), None
-    entries = {name: entry for name, entry in imatrix.entries.items() if plan.job.options.selects(name)}
+    own = own_entries(imatrix.entries, plan.part)
+    entries = {name: entry for name, entry in own.items() if plan.job.options.selects(name)}
     jobs = [replace(job, plan=plan.with_provenance(job.plan, imatrix, len(entries))) for job in plan.outputs]
     return jobs, replace(imatrix, entries=entries)
 

@@ -1,7 +1,7 @@
 """What a quantization is asked for, and its plan."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ggufkit.format.digest import ContentDigest
@@ -16,7 +16,8 @@ from ggufkit.pipeline.specs import Compute, Destination, Quantization, Source
 from ggufkit.pipeline.target import Target
 from ggufkit.quantize.plan.file_plan import FilePlan
 from ggufkit.quantize.plan.presets import COPY, missing_imatrix
-from ggufkit.storage.output import Output
+from ggufkit.runtime.progress import Reporter
+from ggufkit.storage.output import Output, OutputSet
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class QuantizePlan:
     rules_output: Output | None  # for --save-plan
     imatrix_output: Output | None = None  # to keep the imatrix of `data`
     others: Sequence["QuantizePlan"] = ()  # of the projector and the drafts
+    shares_imatrix: bool = False  # drafts that are written once their text model's imatrix is there
 
     @property
     def parts(self) -> list["QuantizePlan"]:
@@ -61,7 +63,11 @@ class QuantizePlan:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.outputs or self.imatrix_output)
+        return bool(self.outputs or self.imatrix_output or self.sharing)
+
+    @property
+    def sharing(self) -> list["QuantizePlan"]:
+        return [other for other in self.others if other.shares_imatrix and other.outputs]
 
     @property
     def first_path(self) -> Path:
@@ -70,7 +76,15 @@ class QuantizePlan:
         return next((output.path for output in outputs if output), self.job.destination.path)
 
     def is_weighted(self, name: str) -> bool:
-        return bool(self.imatrix or self.data) and self.job.options.selects(name)
+        return bool(self.imatrix or self.data or self.shares_imatrix) and self.job.options.selects(name)
+
+    def joining(self, together: OutputSet) -> "QuantizePlan":
+        outputs = [job.joining(together) for job in self.outputs]
+        return replace(self, outputs=outputs, others=[other.joining(together) for other in self.others])
+
+    def reporting_to(self, reporter: Reporter) -> Reporter:
+        """A draft's work is like its text model's, so its notes must say what they are about."""
+        return reporter.about("Draft") if self.part.purpose == "draft" else reporter
 
     def with_provenance(self, file: FilePlan, imatrix: Imatrix, entries: int) -> FilePlan:
         """The keys take the same room whatever is counted, so sizes are known before any work."""

@@ -89,7 +89,7 @@ class _Run:
         self.baseline = best_preset_within(job.plan, self.limit.size) if self.limit else job.plan
         self.schedule = self._schedule(plan.scheduler)
         self.machine = self.schedule.machine
-        if self.uses_gptq and job.part.purpose != "projector":
+        if self.uses_gptq and job.part.purpose not in ("projector", "draft"):
             report_thin_text(self.network, sum(map(len, self.data.chunks)), reporter)
 
     def preview(self) -> OutputJob:

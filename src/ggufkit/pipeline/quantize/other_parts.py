@@ -8,11 +8,12 @@ from ggufkit.format.metadata import EFFORT_KEY, Metadata, string
 from ggufkit.format.model import Model
 from ggufkit.pipeline.other_files import output_beside, plan_projector, sixteen_bit
 from ggufkit.pipeline.outputs import OutputJob
+from ggufkit.pipeline.quantize.drafts import plan_drafts
 from ggufkit.pipeline.quantize.job import QuantizePlan
 from ggufkit.pipeline.specs import Quantization
 from ggufkit.pipeline.target import Target
 from ggufkit.quantize.codecs.registry import CODECS
-from ggufkit.quantize.plan.file_plan import plan_file, report_fallbacks
+from ggufkit.quantize.plan.file_plan import report_fallbacks
 from ggufkit.quantize.plan.overrides import Overrides
 from ggufkit.quantize.plan.presets import COPY, Preset, find_preset
 from ggufkit.runtime.errors import UsageError
@@ -30,13 +31,13 @@ def projector_preset(options: Quantization) -> Preset | None:
 
 
 def plan_other_parts(
-    text: QuantizePlan, parts: Mapping[str, Model], reporter: Reporter
+    text: QuantizePlan, parts: Mapping[str, Model], for_draft: Overrides, reporter: Reporter
 ) -> list[QuantizePlan]:
     plans = []
     if MMPROJ in parts:
         plans.append(_plan_projector(text, parts[MMPROJ], reporter))
     if MTP in parts:
-        plans.append(_plan_drafts(text, parts[MTP], reporter))
+        plans.append(plan_drafts(text, parts[MTP], for_draft, reporter))
     if plans and text.job.targets[0].has_size:
         sizes = (
             f"{job.output.path.name} ({human_size(job.max_size)})" for plan in plans for job in plan.outputs
@@ -59,16 +60,6 @@ def _plan_projector(text: QuantizePlan, part: Model, reporter: Reporter) -> Quan
         plan = plan.with_keys({EFFORT_KEY: string(target.effort)})
     job = OutputJob(part, target, plan, output_beside(MMPROJ, part, preset.name, text.outputs[0].output))
     return replace(_beside(text, part, [job]), data=data, measures=bool(data))
-
-
-def _plan_drafts(text: QuantizePlan, part: Model, reporter: Reporter) -> QuantizePlan:
-    """One for each type."""
-    jobs = []
-    for job in text.outputs:
-        preset = job.plan.preset
-        plan = plan_file(part, preset, Overrides(), False, reporter)
-        jobs.append(OutputJob(part, Target(preset), plan, output_beside(MTP, part, preset.name, job.output)))
-    return _beside(text, part, jobs)
 
 
 def _beside(text: QuantizePlan, part: Model, outputs: list[OutputJob]) -> QuantizePlan:

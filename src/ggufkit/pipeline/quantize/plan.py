@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from ggufkit.convert.options import MMPROJ, TEXT
+from ggufkit.convert.options import MMPROJ, MTP, TEXT
 from ggufkit.format.digest import ContentDigest
 from ggufkit.format.header import is_gguf
 from ggufkit.format.metadata import EFFORT_KEY, Metadata, string
@@ -12,12 +12,15 @@ from ggufkit.format.model import Model
 from ggufkit.format.shards import SHARD_NAME, prefix_of
 from ggufkit.imatrix.formats import read_imatrix
 from ggufkit.imatrix.matching import check_belongs
+from ggufkit.imatrix.prediction import prediction_prefixes
 from ggufkit.imatrix.statistics import Imatrix
 from ggufkit.pipeline.calibration import open_corpus
+from ggufkit.pipeline.drafts import with_draft
 from ggufkit.pipeline.images import calibration_data
-from ggufkit.pipeline.other_files import output_alone, plan_projector
+from ggufkit.pipeline.other_files import output_of, plan_projector
 from ggufkit.pipeline.outputs import OutputJob
 from ggufkit.pipeline.preflight import check_before_writing
+from ggufkit.pipeline.quantize.drafts import divide_overrides
 from ggufkit.pipeline.quantize.job import QuantizeJob, QuantizePlan
 from ggufkit.pipeline.quantize.other_parts import plan_other_parts, projector_preset
 from ggufkit.pipeline.scheduler import Scheduler
@@ -54,6 +57,7 @@ def plan_quantize(job: QuantizeJob, reporter: Reporter) -> QuantizePlan:
     # Every later read of the model feeds this hash, which spares a second pass over it.
     content = ContentDigest(part, JOB_WEIGHTS) if job.is_batch else None
     part, overrides = content.model if content else part, replace(overrides, keys=keys)
+    overrides, for_draft = divide_overrides(overrides, part, parts.get(MTP))
     if destination.keep_split:
         destination = replace(destination, split=kept_split(part, reporter))
     if own_type := targets[0].met_as_stored(part, overrides, destination.split):
@@ -68,10 +72,11 @@ def plan_quantize(job: QuantizeJob, reporter: Reporter) -> QuantizePlan:
     data = corpus and calibration_data(
         corpus, part, parts.get(MMPROJ), reporter, whole_shipped_text=uses_gptq
     )
+    data = data and with_draft(data, parts.get(MTP))
     plan = QuantizePlan(job, part, content, outputs, keys, imatrix, data, measures, scheduler, rules)
     if MMPROJ in job.source.parts.declined or (is_gguf(part.files[0]) and not options.mmproj_type):
         parts.pop(MMPROJ, None)  # it was opened only to encode images
-    return replace(plan, others=plan_other_parts(plan, parts, reporter))
+    return replace(plan, others=plan_other_parts(plan, parts, for_draft, reporter))
 
 
 def _checked(
@@ -80,6 +85,11 @@ def _checked(
     """The text model, checked against the options, and the keys of --override-kv."""
     options = job.options
     if imatrix and options.imatrix:
+        if part.purpose == "draft" and not prediction_prefixes(imatrix.entries):
+            raise GgufkitError(
+                f"The importance matrix {options.imatrix} lacks the prediction layer of this draft.",
+                "`gguf imatrix` on the checkpoint gives one that has it.",
+            )
         check_belongs(imatrix, Path(options.imatrix), part, options.allow_other_imatrix)
     names = [name for name, tensor in part.tensors.items() if is_quantizable(tensor)]
     if options.selects_weights and not any(map(options.selects, names)):
@@ -103,8 +113,7 @@ def _plan_output(
     plan, label = target.labelled(part, plan)
     plan = plan.with_keys(overrides.keys)
     require_room_for_keys(plan.layout)
-    is_projector = part.purpose == "projector"
-    output = output_alone(MMPROJ, part, label, where) if is_projector else where.output_for(part, label)
+    output = output_of(part, label, where)
     if not target.has_size:  # else the shards are not known yet
         report_split(plan.layout, output, reporter)
     return OutputJob(part, target, plan, output)

@@ -44,7 +44,7 @@ _PIECE_WEIGHTS = 1 << 17
 class HeldOut:
     network: Network
     chunks: Chunks
-    text: Literal["held-back", "shipped evaluation"]  # a tower with few images has no chunks, and no check
+    text: Literal["held-back", "shipped evaluation"]  # a tower or a draft with few chunks has no check
 
     def footprints(self, device: Device) -> list[Footprint]:
         """The layers' and the head's. Weights are encoded or decoded as they are loaded."""
@@ -110,11 +110,11 @@ def hold_out(data: CalibrationData) -> tuple[HeldOut, CalibrationData]:
     count = min(len(data.chunks) // _ONE_IN, max(1, _MAX_TOKENS // data.chunk_size))
     if ranks := data.network.model.purpose == "reranker":  # a pair gives one number, so a few say little
         count = 0
-    is_tower = data.network.model.purpose == "projector"
+    needs_spans = data.network.model.purpose in ("projector", "draft")  # which cannot take plain text
     order = np.random.default_rng(1).permutation(len(data.chunks)).tolist()
-    held = set([index for index in order if is_tower or not spans_of(data.chunks[index])][:count])
+    held = set([index for index in order if needs_spans or not spans_of(data.chunks[index])][:count])
     chunks = [data.chunks[index] for index in sorted(held)]
-    if is_tower or sum(len(chunk) for chunk in chunks if len(chunk) >= _MIN_CHUNK_SIZE) >= _MIN_TOKENS:
+    if needs_spans or sum(len(chunk) for chunk in chunks if len(chunk) >= _MIN_CHUNK_SIZE) >= _MIN_TOKENS:
         left = [chunk for index, chunk in enumerate(data.chunks) if index not in held]
         return HeldOut(data.network, chunks, "held-back"), replace(data, chunks=left)
     size = min(_SHIPPED_CHUNK_SIZE, longest_chunk(model := data.network.model))

@@ -1,7 +1,6 @@
 """Carrying out a plan of any number of outputs, or saying what it would give."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from ggufkit.pipeline.outputs import OutputJob
 from ggufkit.pipeline.quantize import fast
@@ -17,7 +16,7 @@ def preview(plan: QuantizePlan, reporter: Reporter) -> tuple[list[ModelFile], Es
     """Every file, the other parts' too. A target size is measured, for its types are known no other way."""
     jobs, estimate = [], Estimate(0, 0, 0)
     for part in plan.parts:
-        outputs, more = _preview_part(part, reporter)
+        outputs, more = _preview_part(part, part.reporting_to(reporter))
         jobs, estimate = jobs + outputs, estimate.then(more)
         _save_rules(part, outputs)
     return [job.describe(written=False) for job in jobs], estimate
@@ -31,13 +30,12 @@ def execute(plan: QuantizePlan, reporter: Reporter) -> list[ModelFile]:
             job.require_writable()
     jobs = []
     with OutputSet() as together:
-        for part in plan.parts:
-            joined = replace(part, outputs=[job.joining(together) for job in part.outputs])
-            jobs += (
-                outputs := _write_part(joined, together.publish if part is plan else lambda: None, reporter)
-            )
+        *others, text = plan.joining(together).parts
+        for part in (part for part in others if not part.shares_imatrix):
+            jobs += _write_part(part, lambda: None, part.reporting_to(reporter))
+        jobs += _write_part(text, together.publish, reporter)
         together.publish()
-    _save_rules(plan, outputs)
+    _save_rules(plan, jobs)
     return [job.describe(written=job.output.path not in together.kept) for job in jobs]
 
 
@@ -70,4 +68,4 @@ def _write_part(plan: QuantizePlan, publish: Callable[[], None], reporter: Repor
 
 def _save_rules(plan: QuantizePlan, outputs: Sequence[OutputJob]) -> None:
     if plan.rules_output:
-        write_whole(plan.rules_output, outputs[0].plan.as_rules().encode())
+        write_whole(plan.rules_output, outputs[-1].plan.as_rules().encode())
