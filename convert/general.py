@@ -49,6 +49,16 @@ def general_metadata(checkpoint: Checkpoint, name: str, weight_count: int, repor
     return Metadata((f"general.{key}", value) for key, value in keys.items())
 
 
+def adapter_metadata(checkpoint: Checkpoint, name: str, reporter: Reporter) -> Metadata:
+    """An adapter's own file holds nothing of its base, so only its own card counts."""
+    repository, base = checkpoint.repository, checkpoint.base
+    keys = Metadata({"type": string("adapter"), "name": string(name)})
+    if repository.hub_id:
+        keys["source.repo_url"] = string(f"{_HUB_URL}/{repository.hub_id}")
+    keys |= _card_keys(card_of(repository, reporter) | {"base_model": base.hub_id or base.name})
+    return Metadata((f"general.{key}", value) for key, value in keys.items())
+
+
 def _sampling_keys(path: Path, reporter: Reporter) -> Metadata:
     """These are only defaults, so one that is not a number is left out."""
     config = Config(path, read_json_object(path) if path.is_file() else {})

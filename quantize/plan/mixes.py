@@ -8,6 +8,7 @@ from collections import Counter
 from enum import Enum
 from typing import NamedTuple
 
+from ggufkit.format.adapter import LORA_A, LORA_B
 from ggufkit.format.model import INTEGER_TYPES, Model, TensorInfo, block_length
 from ggufkit.format.model import TensorType as T
 from ggufkit.quantize.codecs.registry import CODECS
@@ -82,8 +83,9 @@ def layer_of(name: str) -> int:
 
 
 def is_quantizable(tensor: TensorInfo) -> bool:
-    is_matrix = tensor.row_count > 1 and tensor.name.endswith("weight") and tensor.type not in INTEGER_TYPES
-    return is_matrix and tensor.name not in _KEPT_NAMES and not _KEPT_PARTS.search(tensor.name)
+    name = tensor.name.removesuffix(LORA_A).removesuffix(LORA_B)  # an adapter's factors follow their matrix
+    is_matrix = tensor.row_count > 1 and name.endswith("weight") and tensor.type not in INTEGER_TYPES
+    return is_matrix and name not in _KEPT_NAMES and not _KEPT_PARTS.search(name)
 
 
 def fitting_type(wanted: T, row_length: int) -> T:

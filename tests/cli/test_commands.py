@@ -51,6 +51,7 @@ def files(gguf, tiny_llama, tiny_gguf, text_file):
             "imatrix.chunk_size",
             64,
         ),
+        ("convert m.gguf --no-nextn --no_mmproj --outfile out.gguf", "out.gguf", "general.file_type", 1),
         ("quantize m.gguf out.gguf q4_k 2", "out.gguf", "general.file_type", 15),
         ("quantize --pure m.gguf out.gguf 17", "out.gguf", "general.file_type", 17),
         ("quantize --max-buffer-size 512 --no-mtp m*.gguf out.gguf Q8_0", "out.gguf", "general.file_type", 7),

@@ -4,7 +4,7 @@ One of them is not enough: a mistake in a family's table can cancel one in its s
 """
 
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,7 @@ import torch
 from gguf import MODEL_ARCH_NAMES, GGUFWriter, get_tensor_name_map
 
 import ggufkit
+from fixtures.adapters import every_matrix, save_adapter
 from fixtures.checkpoints import cosines, load_reference, mean_divergence, run_reference
 from fixtures.families import all_cases
 from fixtures.readers import imatrix_difference, types_of
@@ -38,8 +39,10 @@ class Converted:
     ids: list
     expected: np.ndarray
 
-    def in_llama_cpp(self, llama, file):
+    def in_llama_cpp(self, llama, file, adapter=None):
         with llama.load(file) as model:
+            if adapter:
+                model.use_adapter(adapter)
             return model.embeddings(self.ids) if self.purpose == "embedding" else model.logits(self.ids)
 
     def distance(self, outputs):
@@ -100,6 +103,20 @@ def test_llama_cpp_matches_transformers(converted, llama):
             text = model.detokenize(ids.tolist()).strip()
             assert len(text) >= 8
             assert llama.complete(converted.file, prompt, tokens=12).strip().startswith(text)
+
+
+@pytest.mark.slow
+def test_an_adapter_in_llama_cpp_matches_peft(converted, llama, tmp_path):
+    """It fails for a matrix that llama.cpp does not adapt, until the family's `without_lora` names it."""
+    family, reference = family_of_model(read_model(converted.file)), deepcopy(converted.reference)
+    skipped = [family.weights[name].source.split(".")[-2] for name in family.without_lora]
+    patterns = {"rank_pattern": {"k_proj|gate_up_proj": 2}, "alpha_pattern": {"v_proj|down_proj": 1}}
+    options = {"r": 6, "lora_alpha": 2, "use_rslora": True} | patterns | every_matrix(reference, skipped)
+    trained = save_adapter(tmp_path / "adapter", reference, **options).get_base_model()
+    adapted = replace(converted, expected=run_reference(trained, converted.ids))
+    file = ggufkit.convert_model(tmp_path / "adapter", tmp_path, adapter=True, outtype="f32").path
+    distance = adapted.distance(converted.in_llama_cpp(llama, converted.file, file))
+    assert distance < min(1e-4, 1e-3 * adapted.distance(converted.expected))
 
 
 def framed_chunks(converted, llama, text):

@@ -11,12 +11,14 @@ import torch
 from safetensors.torch import save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+import ggufkit
 from fixtures.adapters import save_adapter
 from fixtures.checkpoints import edit_config, edit_weights, save_checkpoint
 from fixtures.comparison import NARROW
 from fixtures.families import gemma4, gpt_oss, qwen3_5
 from fixtures.mlx import mlx_layout, save_mlx_adapter
 from fixtures.opened import open_weights, refusal, saved_weights
+from fixtures.readers import metadata_of, values_of
 from fixtures.tokenizers import write_json
 from ggufkit.pipeline.source import open_model
 from ggufkit.pipeline.specs import Source
@@ -58,6 +60,19 @@ def assert_same_model(ours, expected, rtol=1e-6):
             for start in range(0, tensor.row_count, 37)
         ]
         np.testing.assert_allclose(np.concatenate(pieces), wanted[name].values(), rtol, 1e-6, err_msg=name)
+
+
+def assert_factors_give_the_merge(adapter, base):
+    """The file for --lora, as the gguf package reads it, adds to each matrix what merging does."""
+    file = ggufkit.convert_model(adapter, adapter.parent / "lora.gguf", adapter=True, outtype="f32").path
+    factors, alpha = values_of(file), metadata_of(file)["adapter.lora.alpha"]
+    merged, plain = (open_model(Source(folder), Reporter()).tensors for folder in (adapter, base))
+    for name, tensor in merged.items():
+        update = 0
+        if f"{name}.lora_a" in factors:
+            a, b = factors[f"{name}.lora_a"], factors[f"{name}.lora_b"]
+            update = (alpha / b.shape[-1] * b @ a).reshape(-1, tensor.row_length)
+        np.testing.assert_allclose(plain[name].values() + update, tensor.values(), 0, 1e-6, err_msg=name)
 
 
 @pytest.mark.slow
@@ -111,6 +126,15 @@ def test_an_mlx_adapter(base_of, tmp_path, kind, method, modules):
         tmp_path / "adapters", base, mlx_layout(saved_weights(base), kind), method, modules
     )
     assert_same_model(tmp_path / "adapters", with_weights(base, tmp_path / "fused", fused))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", MODELS)
+def test_an_mlx_adapter_as_a_file_of_its_own(base_of, tmp_path, kind):
+    modules = r"c_\w+\.weight" if kind == "gpt2" else r"proj\w*\.weight"
+    held = mlx_layout(saved_weights(base_of(kind)), kind)
+    save_mlx_adapter(tmp_path / "adapters", base_of(kind), held, "lora", modules)
+    assert_factors_give_the_merge(tmp_path / "adapters", base_of(kind))
 
 
 def test_an_mlx_adapter_on_the_command_line(gguf, base_of, tmp_path):
@@ -173,6 +197,7 @@ def test_tinkers_qwen3_5(base_of, tmp_path):
     weights[f"{EXPERTS}.gate_up_proj"] += torch.cat([gate, up], 1)
     weights[f"{EXPERTS}.down_proj"] += down
     assert_same_model(tmp_path / "adapter", with_weights(base, tmp_path / "merged", weights))
+    assert_factors_give_the_merge(tmp_path / "adapter", base)
     save_factors(tmp_path / "fewer", base, {f"{EXPERTS}.w2": ((3, RANK, 32), (3, 64, RANK))})
     assert "its base has 4 experts" in refusal(tmp_path / "fewer")
 
@@ -185,6 +210,7 @@ def test_tinkers_gpt_oss(base_of, tmp_path):
     weights["model.layers.0.self_attn.q_proj.weight"] += query
     weights[f"{EXPERTS}.gate_up_proj"][..., 1::2] += up.mT
     assert_same_model(tmp_path / "adapter", with_weights(base, tmp_path / "merged", weights))
+    assert_factors_give_the_merge(tmp_path / "adapter", base)
 
 
 def as_published(base, folder):
@@ -213,6 +239,8 @@ def test_unsloths_gpt_oss_experts(base_of, tmp_path, is_mxfp4):
     weights["model.layers.1.mlp.router.weight"] += router
     merged = with_weights(plain, tmp_path / "merged", weights)
     assert_same_model(tmp_path / "adapter", merged, rtol=2**-8 if is_mxfp4 else 1e-6)
+    if not is_mxfp4:
+        assert_factors_give_the_merge(tmp_path / "adapter", base)
 
 
 def test_pefts_update_to_mxfp4_experts(base_of, tmp_path):

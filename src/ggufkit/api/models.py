@@ -28,6 +28,7 @@ def convert_model(
     vocab_only: bool = False,
     mmproj: bool | None = None,
     mtp: bool | None = None,
+    adapter: bool = False,
     model_name: str | None = None,
     split_max_size: int | str | None = None,
     split_max_tensors: int | None = None,
@@ -46,6 +47,7 @@ def convert_model(
 
     "auto" is bf16 for a bfloat16 checkpoint and f16 for any other. `output` may be a folder.
     A projector and a draft are written beside it. `mmproj` or `mtp` is True for that alone, or False.
+    A LoRA adapter is merged into its base, or with `adapter` written as a file for llama.cpp's --lora.
     """
     from ggufkit.pipeline.convert import execute, plan_convert, preview
     from ggufkit.quantize.plan.presets import PRESETS
@@ -56,8 +58,12 @@ def convert_model(
     preset = None if outtype.lower() == "auto" else PRESETS[outtype.upper()]
     if (parts := Parts.of(mmproj, mtp)).required and vocab_only:
         raise UsageError(f"--vocab-only and --{parts.required[0]} cannot be used together.")
+    if adapter and (vocab_only or parts.required):
+        raise UsageError(f"--adapter and --{(*parts.required, 'vocab-only')[0]} cannot be used together.")
     reporter, compute = Reporter(on_event), Compute.of(threads)
-    given = Source(model, tokenizer, revision, base, vocabulary, config, model_name, vocab_only, parts)
+    given = Source(
+        model, tokenizer, revision, base, vocabulary, config, model_name, vocab_only, parts, adapter
+    )
     with on_disk(given, compute, reporter) as source:
         destination = Destination.of(
             output, [source.model], force, split_max_size, split_max_tensors, no_tensor_first_split

@@ -34,6 +34,9 @@ def convert(
         bool | None,
         option("--mtp/--no-mtp", "Write only the prediction layers, or none. [default: beside the model]"),
     ] = None,
+    adapter: Annotated[
+        bool, option("--adapter", "Write a LoRA adapter as a file for --lora. [default: merge it]")
+    ] = False,
     model_name: options.ModelName = None,
     split_max_size: options.SplitMaxSize = None,
     split_max_tensors: options.SplitMaxTensors = None,
@@ -69,6 +72,7 @@ def convert(
             vocab_only=vocab_only,
             mmproj=mmproj,
             mtp=mtp,
+            adapter=adapter,
             model_name=model_name,
             split_max_size=split_max_size,
             split_max_tensors=split_max_tensors,

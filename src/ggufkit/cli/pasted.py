@@ -160,7 +160,7 @@ class PastedCommand(TyperCommand):
             name, equals, value = word.partition("=")
             if name.startswith("--"):
                 name = name.replace("_", "-")  # llama.cpp takes either
-            flag = None if name in takes_value else flags.get(name)
+            flag = flags.get(name)
             if flag and flag.action == "refused":
                 raise UsageError(f"{name} is not supported: {flag.detail}.")
             if flag and flag.action == "ignored":

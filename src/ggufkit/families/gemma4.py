@@ -294,6 +294,7 @@ GEMMA4 = gemma.GEMMA3.variant(
         head=gemma.head,
     ),
     hparams=Gemma4Hparams,
+    without_lora=("per_layer_model_proj.weight",),
     config_keys=f"""
         {gemma.GEMMA3.config_keys} attention_k_eq_v enable_moe_block top_k_experts per_layer_config
         global_head_dim num_global_key_value_heads num_kv_shared_layers use_double_wide_mlp

@@ -10,7 +10,7 @@ from ggufkit.pipeline.other_files import output_alone, output_beside, output_of,
 from ggufkit.pipeline.outputs import OutputJob, describe_set, write_outputs
 from ggufkit.pipeline.preflight import check_before_writing
 from ggufkit.pipeline.results import ModelFile
-from ggufkit.pipeline.shards import report_split, require_room_for_keys
+from ggufkit.pipeline.shards import UNSPLIT_ADAPTER, report_split, require_room_for_keys
 from ggufkit.pipeline.source import open_parts
 from ggufkit.pipeline.specs import Compute, Destination, Source
 from ggufkit.pipeline.target import Target
@@ -26,7 +26,7 @@ def plan_convert(
     source: Source, preset: Preset | None, destination: Destination, reporter: Reporter
 ) -> list[OutputJob]:
     """The text model comes first. Without a preset, a part takes the 16-bit type that it is stored in."""
-    parts, jobs = open_parts(source, reporter), []
+    parts, jobs = open_parts(source, reporter, takes_adapters=True), []
     if TEXT in source.parts.names:
         jobs.append(_plan_text(parts[TEXT], source, preset, destination, reporter))
     elif len(source.parts.names) > 1 and not destination.is_folder:
@@ -61,12 +61,25 @@ def execute(jobs: Sequence[OutputJob], compute: Compute, reporter: Reporter) -> 
 def _plan_text(
     part: Model, source: Source, preset: Preset | None, destination: Destination, reporter: Reporter
 ) -> OutputJob:
+    if part.purpose == "adapter":
+        return _plan_adapter(part, preset, destination, reporter)
     part = check_before_writing(part, source.vocabulary, Metadata(), reporter)
     plan = replace(_plan_file(part, preset, reporter), split=destination.split)
     require_room_for_keys(plan.layout)
     output = output_of(part, "vocab" if source.vocab_only else plan.preset.name, destination)
     report_split(plan.layout, output, reporter)
     return OutputJob(part, Target(plan.preset), plan, output)
+
+
+def _plan_adapter(
+    adapter: Model, preset: Preset | None, destination: Destination, reporter: Reporter
+) -> OutputJob:
+    """Its name ends as the GGUF naming convention has it, so it never replaces the merged model."""
+    if destination.split:
+        raise UsageError(UNSPLIT_ADAPTER)
+    plan = _plan_file(adapter, preset, reporter)
+    label = f"{plan.preset.name}-LoRA" if destination.is_folder else plan.preset.name
+    return OutputJob(adapter, Target(plan.preset), plan, destination.output_for(adapter, label))
 
 
 def _plan_file(part: Model, preset: Preset | None, reporter: Reporter) -> FilePlan:

@@ -16,6 +16,7 @@ from ggufkit.format.writer import write_unchanged
 from ggufkit.pipeline.preflight import warn_of_faults
 from ggufkit.pipeline.source import locate_file, read_gguf_model, tokenizer_folder
 from ggufkit.pipeline.specs import Destination, Source, StrPath
+from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.paths import user_path
 from ggufkit.runtime.progress import Reporter
 from ggufkit.sources.checkpoint import checkpoint_files
@@ -44,6 +45,12 @@ def edit(
         template = read_template(user_path(edits.chat_template_file), edits.encoding, reporter)
         settings.append((TEMPLATE_KEY, f"str:{template}"))
     model = original = read_gguf_model(locate_file(file, reporter))
+    sets_tokenizer = any(key.startswith("tokenizer.") for key, _ in settings)
+    if model.purpose == "adapter" and (sets_tokenizer or edits.vocab_from or edits.special_tokens):
+        raise GgufkitError(
+            f"{file} is a LoRA adapter, and llama.cpp takes the tokenizer and the template from its base.",
+            "Edit the base's file instead.",
+        )
     if edits.vocab_from:
         model = _take_vocabulary(model, edits.vocab_from, reporter)
     for role, token in edits.special_tokens.items():

@@ -20,6 +20,7 @@ from ggufkit.runtime.units import human_size
 from ggufkit.storage.output import Output
 
 _DEFAULT_TENSORS = 128  # as in llama-gguf-split
+UNSPLIT_ADAPTER = "A LoRA adapter cannot be split: llama.cpp would apply only its first shard."
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ def plan_split(file: StrPath, destination: Destination, reporter: Reporter) -> C
     if not split.max_size and not split.max_tensors:
         split = replace(split, max_tensors=_DEFAULT_TENSORS)
     model = join_shards(read_shards(read_header(locate_file(file, reporter))))
+    if model.purpose == "adapter":
+        raise GgufkitError(UNSPLIT_ADAPTER)
     return _plan_copy(model, destination, split, reporter)
 
 

@@ -17,19 +17,22 @@ from ggufkit.sources.location import Repository, locate
 from ggufkit.vocab.options import TOKENIZER_FILES, VocabOptions
 
 
-def open_parts(source: Source, reporter: Reporter) -> dict[str, Model]:
-    """By name. A GGUF file stands as the text model, whatever it is."""
+def open_parts(source: Source, reporter: Reporter, takes_adapters: bool = False) -> dict[str, Model]:
+    """By name. A GGUF file stands as the text model, whatever it is, and so does an unmerged adapter."""
     found = locate(source.model, reporter, source.revision)
     if not isinstance(found, Repository):
-        return _open_files(found, source)
+        return _open_files(found, source, takes_adapters)
 
     from ggufkit.convert import parts  # imports every family
+    from ggufkit.convert.lora.model import open_adapter
     from ggufkit.sources.checkpoint import read_checkpoint
 
     # A model's own code cannot change what its vocabulary is.
     config = source.config or ConfigOptions(ignore_custom_code=source.vocab_only)
     vocabulary = source.vocabulary or VocabOptions()
     options = ConvertOptions(source.model_name, source.vocab_only, vocabulary, config, source.parts)
+    if source.adapter:
+        return {TEXT: open_adapter(read_checkpoint(found, source.base, merge=False), options, reporter)}
     opened = parts.open_parts(read_checkpoint(found, source.base), options, reporter)
     return_freed_memory()  # reading a large tokenizer leaves hundreds of megabytes of it
     return opened
@@ -40,11 +43,11 @@ def open_model(source: Source, reporter: Reporter) -> Model:
     return open_parts(source, reporter)[TEXT]
 
 
-def _open_files(path: Path, source: Source) -> dict[str, Model]:
+def _open_files(path: Path, source: Source, takes_adapters: bool) -> dict[str, Model]:
     """With the projector beside it, if that is required."""
     if TEXT not in source.parts.names:
         raise UsageError(f"--{source.parts.names[0]} applies to checkpoints, and {path} is a GGUF file.")
-    model = _open_gguf(path, source)
+    model = _open_gguf(path, source, takes_adapters)
     if MMPROJ not in source.parts.required or model.purpose == "projector":
         return {TEXT: model}
     from ggufkit.pipeline.siblings import projector_beside
@@ -57,10 +60,18 @@ def _open_files(path: Path, source: Source) -> dict[str, Model]:
     return {TEXT: model, MMPROJ: read_gguf_model(projector)}
 
 
-def _open_gguf(path: Path, source: Source) -> Model:
+def _open_gguf(path: Path, source: Source, takes_adapters: bool) -> Model:
     if source.base or (source.vocabulary and (source.vocabulary.vocab_type or source.vocabulary.pre)):
         raise UsageError(f"--base, --vocab-type and --pre apply to checkpoints, and {path} is a GGUF file.")
     model = read_gguf_model(path)
+    if model.purpose == "adapter" and (source.vocab_only or not takes_adapters):
+        raise GgufkitError(
+            f"{path} is a LoRA adapter, not a model: it has no tokenizer, and runs only with its base.",
+            "Pass the folder that it was converted from, which is then merged into its base. "
+            "For a smaller adapter, use `gguf convert --outtype q8_0`.",
+        )
+    if source.adapter and model.purpose != "adapter":
+        raise UsageError(f"--adapter takes a LoRA adapter, and {path} is a model.")
     if source.model_name:
         model.metadata["general.name"] = string(source.model_name)
     if source.vocab_only:

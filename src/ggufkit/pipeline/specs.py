@@ -44,6 +44,7 @@ class Source:
     model_name: str | None = None
     vocab_only: bool = False
     parts: Parts = field(default_factory=Parts)
+    adapter: bool = False  # a LoRA adapter stays apart from its base
 
 
 @dataclass(frozen=True)

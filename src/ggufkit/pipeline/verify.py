@@ -15,6 +15,7 @@ from ggufkit.pipeline.results import Verification
 from ggufkit.pipeline.siblings import parts_beside
 from ggufkit.pipeline.source import locate_file, read_gguf_model, tokenizer_folder
 from ggufkit.pipeline.specs import Compute, Source, StrPath
+from ggufkit.pipeline.verify_adapter import verify_adapter
 from ggufkit.pipeline.verify_job import NO_SOURCE, VerifyJob
 from ggufkit.runtime.checks import Check
 from ggufkit.runtime.errors import GgufkitError
@@ -35,7 +36,7 @@ from ggufkit.vocab.readers.detect import read_source
 
 _PARITY, _LOGITS = "token parity", "logits"
 # The files that are not text models.
-_BY_PURPOSE: dict[str, Callable[[VerifyJob], Verification]] = {}
+_BY_PURPOSE: dict[str, Callable[[VerifyJob], Verification]] = {"adapter": verify_adapter}
 _AS_GIVEN = ConfigOptions(ignore_custom_code=True)
 
 

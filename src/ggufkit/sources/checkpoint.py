@@ -120,13 +120,18 @@ def checkpoint_files(folder: Path) -> list[Path]:
     return [path for path in paths if path.suffix.lower() not in _OUTPUT_SUFFIXES]
 
 
-def read_checkpoint(repository: Repository, base: str | Path | None = None) -> Checkpoint:
-    """Reads configuration only. `base` replaces the base model that an adapter names."""
+def read_checkpoint(repository: Repository, base: str | Path | None = None, merge: bool = True) -> Checkpoint:
+    """Reads configuration only. `base` replaces the base model that an adapter names.
+
+    Without `merge`, the repository must hold an adapter, which is wanted apart from its base.
+    """
     if not repository.has(ADAPTER_CONFIG):
+        if not merge:
+            raise UsageError(f"--adapter takes a LoRA adapter, and {repository} has no {ADAPTER_CONFIG}.")
         if base is not None:
             raise UsageError(f"--base applies to LoRA adapters, and {repository} has no {ADAPTER_CONFIG}.")
         return Checkpoint(repository, repository, _read_config(repository))
-    if base is None and _is_whole_model(repository):
+    if merge and base is None and _is_whole_model(repository):
         repository.reporter.warn(
             f"{repository} holds a whole model and an adapter. The model is taken as already merged, and the "
             "adapter is left out. To apply it, name the model that it was trained on with --base."
@@ -137,7 +142,7 @@ def read_checkpoint(repository: Repository, base: str | Path | None = None) -> C
         repository.reporter.warn(
             f"{repository} also holds {listing(extra)}. PEFT does not load that, and it is left out here too."
         )
-    located = locate_base(adapter, base)
+    located = locate_base(adapter, base, merge)
     if located.has(ADAPTER_CONFIG) and not _is_whole_model(located):
         raise GgufkitError(
             f"{located}, the base of {repository}, is itself an adapter.",

@@ -45,7 +45,7 @@ class LlamaPrograms:
     def checks(self, path: Path, model: Model, threads: int) -> list[Check]:
         return [
             run_check("llama.cpp tokenizes", lambda: self._tokenizes(path, model)),
-            run_check("llama.cpp loads and runs", lambda: self._runs(path, model, threads)),
+            run_check("llama.cpp loads and runs", lambda: self.runs(path, model, threads)),
         ]
 
     def chat_checks(
@@ -84,13 +84,15 @@ class LlamaPrograms:
         near = "".join(map(tokenizer.text, ours[at : at + 6]))
         return "failed", f"at {near!r} it reads {theirs[at : at + 6]}, and ggufkit {ours[at : at + 6]}"
 
-    def _runs(self, path: Path, model: Model, threads: int) -> Finding:
+    def runs(self, path: Path, model: Model, threads: int, adapter: Path | None = None) -> Finding:
+        # The option is a list, in which quotes keep a name with a comma whole.
+        lora = ["--lora", '"{}"'.format(str(adapter.absolute()).replace('"', '""'))] if adapter else []
         if model.purpose == "reranker" and model.tensors:
-            return reranks(self._find(SERVER), path, model, threads)
+            return reranks(self._find(SERVER), path, model, threads, *lora)
         program = self._find(_EMBED if model.purpose == "embedding" else _COMPLETE)
         if not model.tensors:
             return "not run", NO_TENSORS
-        options = ["-p", _PROMPT, "-c", "256", "-t", str(threads)]
+        options = ["-p", _PROMPT, "-c", "256", "-t", str(threads), *lora]
         if model.purpose != "embedding":
             options += ["-n", str(_GENERATED_TOKENS), "--temp", "0", "-no-cnv"]
             return "passed", f"{_COMPLETE} wrote {self._output(program, path, options).strip()!r}"

@@ -32,7 +32,7 @@ from ggufkit.verify.source_model import SourceModel, quiet_transformers
 _TOKENS = 384
 _EMBEDDED_TOKENS = 96  # of each text for an embedding model
 # What an unquantized file may differ by, for each type that the source runs in.
-_ARITHMETIC_BOUNDS = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+ARITHMETIC_BOUNDS = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 _WARN_TIMES, _FAIL_TIMES = 2.0, 3.0  # times the distance that RTN gives
 _DENSE_COSINE = 0.9  # llama-quantize quantizes those modules too
 _GROSS_FAULT = 0.1  # the least distance that one gives, even where all tokens have much the same outputs
@@ -60,7 +60,7 @@ def _run_both(model: Model, base: Path, adapter: Path | None, threads: int) -> F
         return "failed", f"the file's pooling type is {pooling}, the source's is {theirs:d} ({theirs.name})"
     with quiet_transformers(threads):
         source = SourceModel(network, base, adapter)
-        chunks = _chunks(network, source.window)
+        chunks = sample_chunks(network, source.window)
         if max(map(max, chunks)) >= source.vocab_size:
             tokens = network.hparams.vocab_size
             return "failed", f"the file has {tokens:,} tokens, and the source {source.vocab_size:,}"
@@ -85,7 +85,7 @@ def _dense_cosine(runner: Runner, states: list[np.ndarray], pooling: int, folder
     expected = np.concatenate([pool(rows, pooling) for rows in states])
     for matrix in dense_matrices(folder, Reporter()):
         expected = expected @ matrix.values().T
-    return 1 - _cosine_distance(expected, got)
+    return 1 - cosine_distance(expected, got)
 
 
 def _compare(network: Network, source: SourceModel, chunks: Chunks, outputs: list[np.ndarray]) -> Finding:
@@ -95,7 +95,7 @@ def _compare(network: Network, source: SourceModel, chunks: Chunks, outputs: lis
         return "failed", "the file's outputs are NaN or infinite"
     if embeds and got.shape != expected.shape:
         return "failed", f"the file's embeddings have {got.shape[1]} values, the source's {expected.shape[1]}"
-    measure = _cosine_distance if embeds else _kl_divergence
+    measure = cosine_distance if embeds else kl_divergence
     distance = measure(expected, got)
     if embeds:
         pooling = network.model.hparam("pooling_type")
@@ -114,7 +114,7 @@ def _compare(network: Network, source: SourceModel, chunks: Chunks, outputs: lis
         return "failed", f"{found}; the rope base is {rope_base:g}, and the source's is {source.rope_base:g}"
 
     unrelated = measure(expected, np.roll(expected, len(expected) // 2, axis=0))
-    slack = _ARITHMETIC_BOUNDS[source.dtype] * min(1.0, unrelated)
+    slack = ARITHMETIC_BOUNDS[source.dtype] * min(1.0, unrelated)
     if not source.round_like(network):
         return ("passed", found) if distance <= slack else ("failed", f"{found}; the bound is {slack:.2g}")
     rtn = measure(expected, np.concatenate(source.outputs(chunks)))
@@ -126,7 +126,7 @@ def _compare(network: Network, source: SourceModel, chunks: Chunks, outputs: lis
     return ("warning" if distance > slack + _WARN_TIMES * rtn else "passed"), found
 
 
-def _chunks(network: Network, source_window: int | None) -> Chunks:
+def sample_chunks(network: Network, source_window: int | None) -> Chunks:
     model = network.model
     size = min(_EMBEDDED_TOKENS if model.purpose == "embedding" else _TOKENS, longest_chunk(model))
     if source_window and not any(layer.window for layer in network.layers.values()):
@@ -138,7 +138,7 @@ def _chunks(network: Network, source_window: int | None) -> Chunks:
         raise NotRunError(error.message) from error
 
 
-def _kl_divergence(expected: np.ndarray, got: np.ndarray) -> float:
+def kl_divergence(expected: np.ndarray, got: np.ndarray) -> float:
     """Mean KL divergence in nats, over the tokens that both have: converters pad and trim vocabularies."""
     shared, total = min(expected.shape[1], got.shape[1]), 0.0
     for rows in zip(expected, got, strict=True):
@@ -147,6 +147,6 @@ def _kl_divergence(expected: np.ndarray, got: np.ndarray) -> float:
     return max(total, 0.0) / len(got)
 
 
-def _cosine_distance(expected: np.ndarray, got: np.ndarray) -> float:
+def cosine_distance(expected: np.ndarray, got: np.ndarray) -> float:
     cosines = torch.cosine_similarity(torch.from_numpy(expected).double(), torch.from_numpy(got).double())
     return max(1 - float(cosines.mean()), 0.0)

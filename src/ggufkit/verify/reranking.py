@@ -15,8 +15,8 @@ _QUERY = "What is the capital of France?"
 _DOCUMENTS = ("Paris is the capital of France.", "Bread is made of flour and water.")
 
 
-def reranks(program: str, path: Path, model: Model, threads: int) -> Finding:
-    with serving(program, path, threads, "--reranking") as server:
+def reranks(program: str, path: Path, model: Model, threads: int, *options: str) -> Finding:
+    with serving(program, path, threads, "--reranking", *options) as server:
         answer = server.ask("/v1/rerank", {"query": _QUERY, "documents": _DOCUMENTS})
     results = sorted(answer["results"], key=lambda result: result["index"])
     scores = [result["relevance_score"] for result in results]  # JSON has null for NaN

@@ -22,10 +22,10 @@ _POSITION_FIELDS = ("max_position_embeddings", "rope_theta", "rope_scaling", "ro
 _PASS_BASE = "Name the base model's folder or Hugging Face id with --base."
 
 
-def locate_base(adapter: Adapter, given: str | Path | None) -> Repository:
+def locate_base(adapter: Adapter, given: str | Path | None, merge: bool) -> Repository:
     reporter, config = adapter.repository.reporter, adapter.config
     if given is None:
-        base: Path | Repository = _named_base(adapter)
+        base: Path | Repository = _named_base(adapter, merge)
     else:
         # The adapter's revision holds for the repository that it names, and for no other.
         same = given == config.fields.get("base_model_name_or_path") and not Path(given).exists()
@@ -33,11 +33,13 @@ def locate_base(adapter: Adapter, given: str | Path | None) -> Repository:
     if not isinstance(base, Repository):
         raise UsageError(f"--base takes a checkpoint, and {given} is a file.", _PASS_BASE)
     kind = "an MLX" if adapter.is_mlx else "a LoRA"
-    reporter.note(f"{adapter.repository} is {kind} adapter, and is merged into {base}.")
+    reporter.note(
+        f"{adapter.repository} is {kind} adapter{', and is merged into' if merge else ' for'} {base}."
+    )
     return base
 
 
-def _named_base(adapter: Adapter) -> Repository:
+def _named_base(adapter: Adapter, needs_weights: bool) -> Repository:
     config, reporter = adapter.config, adapter.repository.reporter
     named = config.text("base_model_name_or_path", "").strip()
     if not named:
@@ -49,10 +51,11 @@ def _named_base(adapter: Adapter) -> Repository:
                 original = hub_repository(_BITSANDBYTES.sub("", named), None, reporter)
                 reporter.note(f"{named} is quantized with bitsandbytes, so its 16-bit original is used.")
                 return original
-        raise GgufkitError(
-            f"{config.path} names the base {named}, whose weights are quantized with bitsandbytes.",
-            f"Name the 16-bit model with --base. It is probably {_BITSANDBYTES.sub('', named)}.",
-        )
+        if needs_weights:
+            raise GgufkitError(
+                f"{config.path} names the base {named}, whose weights are quantized with bitsandbytes.",
+                f"Name the 16-bit model with --base. It is probably {_BITSANDBYTES.sub('', named)}.",
+            )
     path, here = user_path(named), adapter.repository.folder
     # MLX's adapters/ lies in the folder where it was run.
     for folder in (path, here / path, *([here.absolute().parent / path] if adapter.is_mlx else [])):

@@ -15,7 +15,9 @@ from ggufkit.sources.weights.dtypes import described
 from ggufkit.sources.weights.quantization import from_mxfp4
 
 # An adapter names modules as transformers holds them in memory, which is not always as it saves them.
-_PREFIXES = re.compile(r"^((model|transformer|language_model|bert|roberta|auto_model)\.)+|vision_model\.")
+_PREFIXES = re.compile(
+    r"^((model|transformer|language_model|text_model|bert|roberta|auto_model)\.)+|vision_model\."
+)
 _MIXTRAL_EXPERT = re.compile(r"(\.experts\.\d+\.)(w[123])\b")
 _CACHED_FACTORS = 8
 OTHER_BASE = "Check that the base is the model that the adapter was trained on. --base names another."

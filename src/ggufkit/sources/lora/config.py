@@ -49,8 +49,18 @@ class LoraConfig(Config):
         alpha = self.real("lora_alpha", _DEFAULT_ALPHA) if key is None else patterns.real(key)
         return alpha / (math.sqrt(rank) if self.flag("use_rslora", False) else rank)
 
+    @property
+    def plain_alpha(self) -> float:
+        """The alpha that, divided by the rank, scales the modules that no pattern names."""
+        alpha, rank = self.real("lora_alpha", _DEFAULT_ALPHA), self.count("r", _DEFAULT_RANK)
+        return alpha * math.sqrt(rank) if self.flag("use_rslora", False) else alpha
+
     def targets_parameter(self, name: str) -> bool:
         return any(f".{name}".endswith(f".{target}") for target in self.texts("target_parameters"))
+
+    def target_name(self, module: str) -> str:
+        """What the patterns of ranks and alphas are matched with: the module, or its bare parameter."""
+        return f"{module}.weight" if self.targets_parameter(f"{module}.weight") else module
 
     def saves_module(self, module: str) -> bool:
         """Such a module was trained as a copy, so the weight that it was tied to stayed as it was."""
@@ -82,11 +92,13 @@ def check_config(config: LoraConfig, reporter: Reporter) -> None:
     kind = config.text("peft_type", "")
     if kind.upper() != "LORA":
         what = f"an adapter of the type {kind!r}" if kind else "an adapter without a peft_type"
-        raise GgufkitError(f"{config.path} describes {what}, and only LoRA is merged.", MERGE_WITH_PEFT)
+        raise GgufkitError(f"{config.path} describes {what}, and only LoRA is read.", MERGE_WITH_PEFT)
     if config.fields.get("alora_invocation_tokens"):
         raise GgufkitError(
             f"{config.path} sets alora_invocation_tokens: the adapter acts only after certain tokens, "
-            "so no merged model behaves like it."
+            "so no merged model behaves like it.",
+            "Nor does a file for --lora: llama-server starts it one token earlier than PEFT does, and "
+            "llama.cpp's other programs apply it to every token.",
         )
     others = [key for key, value in config.fields.items() if value and key not in _KNOWN]
     variants = [key for key in others if _VARIANT.fullmatch(key) and not key.startswith("unsloth_")]

@@ -108,8 +108,13 @@ def _merge_low_rank(base: BaseWeights, module: str, roles: Roles, trained_as: st
     config, weight = base.adapter.config, base.get(f"{module}.weight")
     is_embedding = "embedding_A" in roles
     a, b = (roles["embedding_A"], roles["embedding_B"]) if is_embedding else (roles["A"], roles["B"])
-    is_parameter = config.targets_parameter(f"{trained_as}.weight")
-    name = f"{trained_as}.weight" if is_parameter else trained_as
+    kernel_shape = weight.shape if len(weight.shape) > 2 and len(a.shape) == len(weight.shape) else None
+    if kernel_shape:  # a convolution: A has its kernel, and B mixes A's channels
+        if a.shape[:-1] != kernel_shape[:-1]:
+            raise base.shape_error(weight, a, b)
+        weight, a, b = (updates.flattened(tensor) for tensor in (weight, a, b))
+    name = config.target_name(trained_as)
+    is_parameter = name != trained_as
     base.check_rank(module, a, b, config.rank(name))
 
     has_conv1d = base.config.text("model_type", "") in _CONV1D_MODELS
@@ -123,11 +128,12 @@ def _merge_low_rank(base: BaseWeights, module: str, roles: Roles, trained_as: st
 
     update = updates.LowRank(factors, config.scaling(name), rounded_first=is_embedding or is_parameter)
     if magnitude := roles.get("magnitude"):
-        if magnitude.shape != (b.row_count,):
+        if magnitude.weight_count != b.row_count:
             raise base.shape_error(weight, magnitude)
-        base.add(updates.with_magnitudes(weight, update, magnitude, by_column=transposed))
+        merged = updates.with_magnitudes(weight, update, magnitude, by_column=transposed)
     else:
-        base.add(updates.with_low_rank(weight, update))
+        merged = updates.with_low_rank(weight, update)
+    base.add(updates.unflattened(merged, kernel_shape) if kernel_shape else merged)
     if added := roles.get("B_bias"):
         bias = base.get(f"{module}.bias")
         if added.shape != bias.shape:

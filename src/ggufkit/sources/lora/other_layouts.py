@@ -8,6 +8,7 @@ import numpy as np
 
 from ggufkit.format.model import Floats, Tensor
 from ggufkit.format.views import computed_tensor
+from ggufkit.sources.config import Config
 from ggufkit.sources.lora.adapter import Roles
 from ggufkit.sources.lora.base_weights import OTHER_BASE, BaseWeights
 from ggufkit.sources.lora.updates import LowRank, with_low_rank
@@ -15,14 +16,14 @@ from ggufkit.sources.weights.dtypes import described
 from ggufkit.sources.weights.experts import FUSED, LISTED, SEPARATE, STACKED, expert_name, split_gate_up
 
 # Tinker trains the three parts of Qwen3.5's in_proj_qkv separately.
-_QKV_PART = re.compile(r"(?P<start>.+\.in_proj_)(?P<part>[qkv])")
+QKV_PART = re.compile(r"(?P<start>.+\.in_proj_)(?P<part>[qkv])")
 _WRAPPED = ".base_layer"
 # PEFT took every fused parameter as input first before this version, and had the two kinds reversed in it.
 _REVERSED_VERSION = (0, 19, 0)
 
 
 def has_other_layout(module: str) -> bool:
-    return any(form.fullmatch(module) for form in (STACKED, LISTED, _QKV_PART))
+    return any(form.fullmatch(module) for form in (STACKED, LISTED, QKV_PART))
 
 
 def base_modules(base: BaseWeights, module: str, roles: Roles) -> list[tuple[str, Roles]]:
@@ -30,7 +31,7 @@ def base_modules(base: BaseWeights, module: str, roles: Roles) -> list[tuple[str
     if roles.keys() >= {"A", "B"} and not base.find(f"{module}.weight"):
         if form := STACKED.fullmatch(module) or LISTED.fullmatch(module) or SEPARATE.fullmatch(module):
             return list(_experts(base, form, roles))
-        if (part := _QKV_PART.fullmatch(module)) and roles.keys() == {"A", "B"}:
+        if (part := QKV_PART.fullmatch(module)) and roles.keys() == {"A", "B"}:
             qkv = f"{part['start']}qkv"
             return [(qkv, roles | {"B": _padded(base, base.get(f"{qkv}.weight"), roles["B"], part["part"])})]
     return [(module, roles)]
@@ -54,11 +55,17 @@ def _experts(base: BaseWeights, form: re.Match[str], roles: Roles) -> Iterator[t
             yield expert_name(block, form["expert"], part), roles | own
 
 
-def _padded(base: BaseWeights, weight: Tensor, b: Tensor, part: str) -> Tensor:
-    """lora_B with zeros for the other two parts' rows. Queries and keys have equally many."""
-    text = base.config.section("text_config") if "text_config" in base.config else base.config
+def qkv_rows(config: Config, part: str) -> tuple[int, int]:
+    """The first and the last row of a part of in_proj_qkv. Queries and keys have equally many."""
+    text = config.section("text_config") if "text_config" in config else config
     keys = text.count("linear_num_key_heads") * text.count("linear_key_head_dim")
-    first, last = {"q": (0, keys), "k": (keys, 2 * keys), "v": (2 * keys, weight.row_count)}[part]
+    values = text.count("linear_num_value_heads") * text.count("linear_value_head_dim")
+    return {"q": (0, keys), "k": (keys, 2 * keys), "v": (2 * keys, 2 * keys + values)}[part]
+
+
+def _padded(base: BaseWeights, weight: Tensor, b: Tensor, part: str) -> Tensor:
+    """lora_B with zeros for the other two parts' rows."""
+    first, last = qkv_rows(base.config, part)
     if len(b.shape) != 2 or b.row_count != last - first or last > weight.row_count:
         raise base.shape_error(weight, b)
 
@@ -73,8 +80,8 @@ def is_fused(module: str) -> bool:
 
 
 def merge_experts(base: BaseWeights, wrapper: str, roles: Roles) -> None:
-    module, parameter = wrapper.replace(_WRAPPED, ""), _wrapped_parameter(base, wrapper, roles)
-    block, name, a, b = module.removesuffix(".experts"), f"{module}.{parameter}", roles["A"], roles["B"]
+    name, a, b = wrapped_parameter(base, wrapper, roles), roles["A"], roles["B"]
+    block, _, parameter = name.rpartition(".experts.")
     if base.find(f"{name}_blocks"):  # MXFP4 cannot hold an update
         base.unfuse_experts(block, parameter)
         base.fuse_gpt_oss()
@@ -87,15 +94,11 @@ def merge_experts(base: BaseWeights, wrapper: str, roles: Roles) -> None:
     base.check_rank(name, a, b, rank * expert_count)
     if sorted((b.row_count, a.row_length)) != sorted((height, first.row_length)):
         raise base.shape_error(first, a, b)
-    transposed = _is_input_first(base) if height == first.row_length else b.row_count != height
+    transposed = is_input_first(base) if height == first.row_length else b.row_count != height
 
     def update(weight: Tensor, first_expert: int = 0, first_row: int = 0) -> None:
         def factors(matrix: int) -> tuple[Floats, Floats]:
-            # An expert's rows of A are adjacent, and its columns of B are interleaved with the others'.
-            expert = first_expert + matrix
-            rows = base.factor(a)[expert * rank : (expert + 1) * rank]
-            columns = base.factor(b)[:, expert::expert_count]
-            left, right = (rows.T, columns.T) if transposed else (columns, rows)
+            left, right = expert_factors(base, roles, first_expert + matrix, expert_count, transposed)
             return left[first_row:], right
 
         if weight.shape != first.shape:
@@ -109,17 +112,27 @@ def merge_experts(base: BaseWeights, wrapper: str, roles: Roles) -> None:
             update(part, expert, index * part.row_count)
 
 
-def _wrapped_parameter(base: BaseWeights, wrapper: str, roles: Roles) -> str:
+def expert_factors(
+    base: BaseWeights, roles: Roles, expert: int, count: int, transposed: bool
+) -> tuple[Floats, Floats]:
+    """An expert's rows of A are adjacent, and its columns of B are interleaved with the others'."""
+    rank = roles["A"].row_count // count
+    rows = base.factor(roles["A"])[expert * rank : (expert + 1) * rank]
+    columns = base.factor(roles["B"])[:, expert::count]
+    return (rows.T, columns.T) if transposed else (columns, rows)
+
+
+def wrapped_parameter(base: BaseWeights, wrapper: str, roles: Roles) -> str:
     """The tensors do not name their parameter. PEFT wraps them in order, so the last is outermost."""
     adapter, module, depth = base.adapter, wrapper.replace(_WRAPPED, ""), wrapper.count(_WRAPPED)
     targeted = [name for name in FUSED if adapter.config.targets_parameter(f"{module}.{name}")]
     wrappers = sum(name.replace(_WRAPPED, "") == module for name in adapter.weights.modules)
     if len(targeted) != wrappers or depth >= wrappers or roles.keys() != {"A", "B"}:
         raise adapter.error(f"has tensors for {module} that target_parameters does not account for")
-    return targeted[-1 - depth]
+    return f"{module}.{targeted[-1 - depth]}"
 
 
-def _is_input_first(base: BaseWeights) -> bool:
+def is_input_first(base: BaseWeights) -> bool:
     """How PEFT read a square matrix, whose shape does not tell."""
     version = base.adapter.config.peft_version
     return version < _REVERSED_VERSION or base.is_gpt_oss != (version == _REVERSED_VERSION)

@@ -17,7 +17,7 @@ HEAD = "lm_head"
 EMBEDDINGS = ("embed_tokens", "wte", "shared", "embeddings.word_embeddings")
 # An encoder-decoder looks tokens up through these, and GGUF has one tensor for them and `shared`.
 _ALIASES = ("encoder.embed_tokens", "decoder.embed_tokens")
-_CLASSES_WITH_HEAD = ("CausalLM", "LMHeadModel", "ConditionalGeneration")
+CLASSES_WITH_HEAD = ("CausalLM", "LMHeadModel", "ConditionalGeneration")
 _TIES_FACTORS_SINCE = (0, 19)  # before it, ensure_weight_tying applied to saved modules alone
 _TASKS_WITH_HEAD = ("CAUSAL_LM", "SEQ_2_SEQ_LM")
 
@@ -80,7 +80,7 @@ def _is_tied(base: BaseWeights, embedding: str, head_is_changed: bool) -> bool:
     return (
         head_is_changed
         or base.adapter.config.text("task_type", "") in _TASKS_WITH_HEAD
-        or any(name.endswith(_CLASSES_WITH_HEAD) for name in config.texts("architectures"))
+        or any(name.endswith(CLASSES_WITH_HEAD) for name in config.texts("architectures"))
     )
 
 

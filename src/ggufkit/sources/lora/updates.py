@@ -6,7 +6,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from ggufkit.format.model import Floats, Tensor
+from ggufkit.format.model import Bytes, Floats, Tensor
 from ggufkit.format.views import computed_tensor
 
 _NORM_WEIGHTS = 1 << 20
@@ -65,6 +65,26 @@ def with_magnitudes(weight: Tensor, update: LowRank, magnitude: Tensor, by_colum
         return scaled
 
     return computed_tensor(weight, rows)
+
+
+def flattened(kernels: Tensor) -> Tensor:
+    """A convolution's weight as a matrix, with a row for each output channel."""
+    each = kernels.row_count // kernels.shape[-1]
+
+    def read(start: int, stop: int) -> Bytes:
+        return kernels.read(start * each, stop * each).reshape(stop - start, -1)
+
+    return replace(kernels, shape=(each * kernels.row_length, kernels.shape[-1]), read=read)
+
+
+def unflattened(matrix: Tensor, shape: tuple[int, ...]) -> Tensor:
+    each = matrix.row_length // shape[0]
+
+    def read(start: int, stop: int) -> Bytes:
+        rows = matrix.read(start // each, -(-stop // each)).reshape(-1, matrix.row_bytes // each)
+        return rows[start % each :][: stop - start]
+
+    return replace(matrix, shape=shape, read=read)
 
 
 def with_added_bias(bias: Tensor, added: Tensor, scale: float) -> Tensor:
