@@ -13,12 +13,12 @@ from ggufkit.pipeline.upstream import Upstream
 
 def with_draft(data: CalibrationData, draft: Model | None) -> CalibrationData:
     """Its imatrix then has the entries of the draft, or of a prediction layer that the text model holds."""
-    draft = draft or _held_draft(data.network.model)
+    draft = draft or held_draft(data.network.model)
     family = draft and draft.purpose == "draft" and known_family(draft)
     return replace(data, draft=family.network(draft)) if draft and family else data
 
 
-def _held_draft(model: Model) -> Model | None:
+def held_draft(model: Model) -> Model | None:
     """llama.cpp's converter leaves the layer in the model. llama.cpp runs it only if there is just one."""
     if model.hparam(COUNT_KEY) != 1:
         return None

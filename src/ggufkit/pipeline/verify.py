@@ -16,6 +16,7 @@ from ggufkit.pipeline.siblings import parts_beside
 from ggufkit.pipeline.source import locate_file, read_gguf_model, tokenizer_folder
 from ggufkit.pipeline.specs import Compute, Source, StrPath
 from ggufkit.pipeline.verify_adapter import verify_adapter
+from ggufkit.pipeline.verify_draft import verify_draft, with_held_layer
 from ggufkit.pipeline.verify_job import NO_SOURCE, VerifyJob
 from ggufkit.runtime.checks import Check
 from ggufkit.runtime.errors import GgufkitError
@@ -36,7 +37,10 @@ from ggufkit.vocab.readers.detect import read_source
 
 _PARITY, _LOGITS = "token parity", "logits"
 # The files that are not text models.
-_BY_PURPOSE: dict[str, Callable[[VerifyJob], Verification]] = {"adapter": verify_adapter}
+_BY_PURPOSE: dict[str, Callable[[VerifyJob], Verification]] = {
+    "adapter": verify_adapter,
+    "draft": verify_draft,
+}
 _AS_GIVEN = ConfigOptions(ignore_custom_code=True)
 
 
@@ -78,7 +82,7 @@ def _verify_text_model(job: VerifyJob) -> Verification:
     origin, base, threads, reporter = job.origin, job.base, job.threads, job.reporter
     checks = [loader_check(headers, model), family_check(model)]
     original, obstacle = _open_original(origin, base, model)
-    scan = scan_tensors(model, original, threads, reporter)
+    scan = scan_tensors(model, original and with_held_layer(original, job), threads, reporter)
     finite, *errors = scan.checks
     checks += [finite, *vocabulary_checks(model.metadata, model.embedding_rows)]
     if origin is None:

@@ -14,6 +14,7 @@ from ggufkit.runtime.checks import Check, Finding, NotRunError, run_check
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.verify.chat import chat_checks, chats_not_run
 from ggufkit.verify.chat_reference import ChatReference
+from ggufkit.verify.draft import drafts_in_server
 from ggufkit.verify.reranking import reranks
 from ggufkit.verify.server import ERROR_LINE, SERVER, TIMEOUT_SECONDS, failure_cause
 from ggufkit.verify.structure import NO_TENSORS
@@ -61,6 +62,9 @@ class LlamaPrograms:
             return chat_checks(program, path, LlamaVocab(model.metadata), expected, threads)
         except GgufkitError as error:
             return chats_not_run(error.message)
+
+    def drafts(self, draft: Path, text: Path, threads: int) -> Finding:
+        return drafts_in_server(self._find(SERVER), draft, text, threads)
 
     def _tokenizes(self, path: Path, model: Model) -> Finding:
         program = self._find(_TOKENIZE)

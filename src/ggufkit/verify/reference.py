@@ -76,7 +76,7 @@ def _run_both(model: Model, base: Path, adapter: Path | None, threads: int) -> F
                 "failed",
                 f"the file's Dense modules are not the source's: the cosine after them is {cosine:.3f}",
             )
-        return _compare(network, source, chunks, outputs)
+        return compare_outputs(network, source, chunks, outputs)
 
 
 def _dense_cosine(runner: Runner, states: list[np.ndarray], pooling: int, folder: Path) -> float:
@@ -88,7 +88,9 @@ def _dense_cosine(runner: Runner, states: list[np.ndarray], pooling: int, folder
     return 1 - cosine_distance(expected, got)
 
 
-def _compare(network: Network, source: SourceModel, chunks: Chunks, outputs: list[np.ndarray]) -> Finding:
+def compare_outputs(
+    network: Network, source: SourceModel, chunks: Chunks, outputs: list[np.ndarray]
+) -> Finding:
     embeds, source_outputs = network.model.purpose == "embedding", source.outputs(chunks)
     got, expected = np.concatenate(outputs), np.concatenate(source_outputs)
     if not np.isfinite(got).all():

@@ -50,7 +50,7 @@ def quiet_transformers(threads: int | None = None) -> Iterator[None]:
 
 
 @contextmanager
-def _in_transformers(action: str) -> Iterator[None]:
+def in_transformers(action: str) -> Iterator[None]:
     """What stops transformers says nothing about the file."""
     try:
         yield
@@ -69,7 +69,7 @@ class SourceModel:
         import transformers
 
         self._purpose, self._scores_tokens = network.model.purpose, scores_tokens
-        with _in_transformers(f"load {base}"):
+        with in_transformers(f"load {base}"):
             config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=False)
             if config.model_type == "nomic_bert":
                 _take_own_fields(config)
@@ -91,7 +91,7 @@ class SourceModel:
         if missing := sorted(name for name in report["missing_keys"] if not _NOT_TEXT.search(name)):
             raise NotRunError(f"transformers does not find these weights in {base}: {listing(missing)}")
         if adapter:
-            with _in_transformers(f"load {adapter} with PEFT"):
+            with in_transformers(f"load {adapter} with PEFT"):
                 self._load_adapter(adapter, network.hparams.vocab_size)
 
     def _auto_class(self, config: Any) -> Any:
@@ -123,7 +123,7 @@ class SourceModel:
 
     def outputs(self, chunks: Chunks) -> list[np.ndarray]:
         """Logits, or an embedding model's hidden state for each token."""
-        with _in_transformers("run the source"):
+        with in_transformers("run the source"):
             outputs = [self._run(torch.tensor([chunk]))[0].float().numpy() for chunk in chunks]
         if not all(np.isfinite(output).all() for output in outputs):
             raise NotRunError(f"the source's own outputs are NaN or infinite in {self.dtype}")
