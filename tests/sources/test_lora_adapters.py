@@ -238,3 +238,12 @@ def test_an_adapter_without_one_of_its_files(gguf, adapter):
     (adapter / WEIGHTS).rename(adapter.parent / WEIGHTS)
     assert gguf("convert", adapter, status=1).failed_with(f"neither {WEIGHTS}")
     assert gguf("convert", adapter.parent, status=1).failed_with(f"not the {OPTIONS}")
+
+
+def test_a_file_for_lora_downloads_no_weights_of_the_base(gguf, hub, tiny_llama, tmp_path):
+    """So a base that is quantized with bitsandbytes serves too."""
+    hub.publish("owner/Tiny-bnb-4bit", tiny_llama)
+    save_adapter(tmp_path / "lora", tiny_llama)
+    edit_config(tmp_path / "lora", file="adapter_config.json", base_model_name_or_path="owner/Tiny-bnb-4bit")
+    gguf("convert", "lora", "--adapter")
+    assert set(hub.downloads("owner/Tiny-bnb-4bit")) == {"config.json", "generation_config.json"}
