@@ -26,7 +26,8 @@ class Coverage:
 
 def expert_coverage(tokens: Mapping[str, np.ndarray]) -> Coverage | None:
     # An imatrix file comes without its model. All of one layer's expert matrices see the same tokens.
-    by_layer = {name.rsplit(".", 2)[0]: counts for name, counts in tokens.items() if len(counts) > 1}
+    stacks = {name: counts for name, counts in tokens.items() if len(counts) > 1 and ".attn_" not in name}
+    by_layer = {name.rsplit(".", 2)[0]: counts for name, counts in stacks.items()}
     if not by_layer:
         return None
     counts = np.concatenate(list(by_layer.values()))

@@ -33,7 +33,7 @@ def _weights(matrices: Sequence[TensorInfo]) -> int:
 
 
 def _dense(network: Network, matrices: Sequence[TensorInfo]) -> list[TensorInfo]:
-    return [tensor for tensor in matrices if network.roles[tensor.name] is not Role.EXPERTS]
+    return [tensor for tensor in matrices if not network.roles[tensor.name].is_stack]
 
 
 def _outside_layers(network: Network) -> list[TensorInfo]:
@@ -105,7 +105,7 @@ def gptq_footprint(network: Network, chunks: Chunks, device: Device, file_size: 
     residual = {stage.groups[-1][0] for stage in stages if stage.step.residual}
 
     def error_rows(t: TensorInfo) -> int:
-        if network.roles[t.name] is Role.EXPERTS:
+        if network.roles[t.name].is_stack:
             return 0
         return t.row_count if t.name in residual else max(t.row_length, hidden_size)
 

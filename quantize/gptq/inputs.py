@@ -14,7 +14,7 @@ from ggufkit.engine.batch import Chunks, Tokens
 from ggufkit.engine.low_precision import LowPrecision
 from ggufkit.engine.machine import Machine
 from ggufkit.engine.matmuls import Hook, Matmuls
-from ggufkit.engine.network import Network, Role, Stage
+from ggufkit.engine.network import Network, Stage
 from ggufkit.engine.ops import run_stage
 from ggufkit.engine.outliers import clipping, norms, scaled
 from ggufkit.engine.runner import make_batches
@@ -63,7 +63,7 @@ class LayerInputs:
         """For the last matrix of a step, the reference also finishes it, which saves running it again."""
         device = self._machine.device
         self.weights.upload([stage])
-        if self._network.roles[name] is Role.EXPERTS:  # the two models send different tokens to each expert
+        if self._network.roles[name].is_stack:  # the two models send different tokens to each expert
             return self._measure_experts(stage, name)
         self._weights[_REFERENCE].upload([stage])
         is_residual = stage.step.residual and stage.groups[-1] == (name,)

@@ -79,7 +79,7 @@ class HessianCollector:
             self._inputs[name].add(
                 retrying(lambda: x[:, :ROW_BLOCK] * grad.norm(dim=1, keepdim=True) ** 0.75)
             )
-        if role not in (Role.HEAD, Role.EXPERTS):
+        if role is not Role.HEAD and not role.is_stack:
             for index, block in enumerate(torch.split(retrying(partial(_tempered, grad)), ROW_BLOCK, dim=1)):
                 self._rows[name, index * ROW_BLOCK].add(block)
 

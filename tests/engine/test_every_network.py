@@ -102,7 +102,8 @@ def test_roles_say_how_each_tensor_is_used(network, monkeypatch):
     Runner(network, Machine(1)).outputs(CHUNKS[:1])
 
     allowed = defaultdict(
-        lambda: {"get"}, {Role.EXPERTS: {"expert"}, Role.EMBEDDING: {"get", "rows", "matrix"}}
+        lambda: {"get"},
+        {Role.EXPERTS: {"expert"}, Role.PER_HEAD: {"expert"}, Role.EMBEDDING: {"get", "rows", "matrix"}},
     )
     allowed |= dict.fromkeys(
         (Role.ATTENTION, Role.FEED_FORWARD, Role.ROUTER, Role.HEAD), frozenset({"matrix"})
@@ -154,7 +155,7 @@ def test_generation_with_a_cache_gives_the_logits_of_transformers(case):
     declared = {hparams.layer: hparams.cache for hparams in declared}
     for layer, kept in declared.items():
         held = sum(x.numel() for name, x in cache.items() if name.endswith(f".{layer}"))
-        assert held == 2 * kept.kv_dim * min(kept.window or tokens, tokens) + kept.state
+        assert held == (1 + kept.has_values) * kept.kv_dim * min(kept.window or tokens, tokens) + kept.state
 
 
 @pytest.mark.parametrize(

@@ -58,8 +58,8 @@ def attention(
     """
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     # Not `enable_gqa`: on MPS, torch 2.6 ends the process on it, and not every fused kernel takes it.
-    if (repeats := q.shape[1] // k.shape[1]) > 1:
-        k, v = (x.repeat_interleave(repeats, dim=1) for x in (k, v))
+    if (repeats := q.shape[1] // k.shape[1]) > 1:  # a single head is not copied
+        k, v = (x[:, :, None].expand(-1, -1, repeats, -1, -1).flatten(1, 2) for x in (k, v))
 
     def eager(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         scores = (q * scale) @ k.mT

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from ggufkit.engine.batch import Chunks, batched
 from ggufkit.engine.device import CPU, Device
 from ggufkit.engine.machine import Machine
-from ggufkit.engine.network import Network
+from ggufkit.engine.network import Network, Role
 from ggufkit.format.model import TensorInfo
 from ggufkit.runtime.budget import Footprint, Library
 
@@ -28,8 +28,12 @@ def hidden_state_bytes(network: Network, chunks: Chunks) -> int:
 
 def _held_outputs(network: Network) -> float:
     """The most outputs per token that one step holds. Experts take turns, the busiest with twice the mean."""
+
+    def share(name: str) -> float:
+        return min(1, 2 / network.experts(name)) if network.roles[name] is Role.EXPERTS else 1
+
     return max(
-        sum(outputs_per_token(network, [t]) * min(1, 2 / network.experts(t.name)) for t in stage.matrices)
+        sum(outputs_per_token(network, [t]) * share(t.name) for t in stage.matrices)
         for stage in network.layer_stages
     )
 

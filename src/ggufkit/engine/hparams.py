@@ -45,6 +45,7 @@ class LayerCache:
     window: int = 0  # only so many tokens are kept, unless it is 0
     state: int = 0  # the whole of a recurrent layer's state
     shared: bool = False  # later layers attend to these keys and values, and keep none
+    has_values: bool = True  # or else the keys serve as the values too
 
 
 def count_key(name: str, default: int | None = None) -> int:

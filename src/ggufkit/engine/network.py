@@ -16,6 +16,7 @@ class Role(Enum):
     ATTENTION = "attention"
     FEED_FORWARD = "feed-forward"
     EXPERTS = "experts"  # a stack of matrices, of which a token meets a few
+    PER_HEAD = "per-head"  # a stack with a matrix for each attention head
     ROUTER = "router"
     CONVOLUTION = "convolution"
     HEAD = "head"
@@ -26,7 +27,12 @@ class Role(Enum):
     @property
     def is_quantized(self) -> bool:
         """llama.cpp computes with the others as they are stored, so they stay F32."""
-        return self in (Role.EMBEDDING, Role.ATTENTION, Role.FEED_FORWARD, Role.EXPERTS, Role.HEAD)
+        return self.is_stack or self in (Role.EMBEDDING, Role.ATTENTION, Role.FEED_FORWARD, Role.HEAD)
+
+    @property
+    def is_stack(self) -> bool:
+        """Each of its matrices has an input of its own."""
+        return self in (Role.EXPERTS, Role.PER_HEAD)
 
 
 @dataclass(frozen=True)
@@ -90,11 +96,11 @@ class Network:
         return replace(self, graph=replace(self.graph, stacks=(*first, replace(last, final_norm=None))))
 
     def experts(self, name: str) -> int:
-        """How many experts a tensor stacks. Any other matrix counts as one, which every token meets."""
-        return self.hparams.experts if self.roles[name] is Role.EXPERTS else 1
+        """How many matrices a tensor stacks. A head's, or a lone one, is an expert that every token meets."""
+        return self.model.tensors[name].matrix_count if self.roles[name].is_stack else 1
 
     def experts_used(self, name: str) -> int:
-        return self.hparams.experts_used if self.roles[name] is Role.EXPERTS else 1
+        return self.hparams.experts_used if self.roles[name] is Role.EXPERTS else self.experts(name)
 
     def _places(self) -> Iterator[tuple[Step, int, str, Hparams]]:
         for index, stack in enumerate(self.graph.stacks):

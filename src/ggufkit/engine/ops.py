@@ -81,6 +81,11 @@ class Ops:
         )
         return self.tokens.pad(self.add_bias(name, rows))
 
+    def per_head(self, name: str, x: Tensor) -> Tensor:
+        """[batch, tokens, heads, head dim], each head through its own matrix of a stack."""
+        heads = enumerate(x.unbind(2))
+        return torch.stack([replace(self, expert=n).linear(name, head.contiguous()) for n, head in heads], 2)
+
     def embed(self, name: str, ids: Tensor) -> Tensor:
         real = torch.cat(list(self.tokens.sequences(ids)))
         return self.tokens.pad(self.matmuls.embed(f"{self.prefix}{name}.weight", real, self.tokens))
@@ -163,7 +168,8 @@ class Ops:
         numbers each patch of a tile, which then attends only to those with its own number.
         """
         if causal and self.hparams.cache.kv_dim:
-            k, v = self._cached("keys", k), self._cached("values", v)
+            k = self._cached("keys", k)
+            v = self._cached("values", v) if self.hparams.cache.has_values else k
         mask = attention_mask(self.tokens, keys or self.tokens, k.shape[1], causal, self.hparams.window)
         if windows is not None:
             mask = windows[:, None] == windows

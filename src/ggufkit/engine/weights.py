@@ -143,7 +143,7 @@ class Weights:
 
     def _keys(self, stages: Iterable[Stage]) -> Iterator[Key]:
         for name in (tensor.name for stage in stages for tensor in stage.matrices):
-            is_stack = self._network.roles[name] is Role.EXPERTS
+            is_stack = self._network.roles[name].is_stack
             yield from ((name, e) for e in (range(self._network.experts(name)) if is_stack else [None]))
 
     def _fits(self, matrix: torch.Tensor) -> bool:

@@ -74,6 +74,7 @@ def family_of_config(config: Config) -> tuple[Family, Config]:
 def known_family(model: Model) -> Family | None:
     """Several families may share an architecture. They differ, if at all, in having experts."""
     candidates = [family for family in all_families() if family.architecture == model.architecture]
+    candidates = [family for family in candidates if family.recognises(model)]
     if model.purpose == "draft":
         candidates = [family.draft for family in candidates if family.draft]
     if model.hparam("expert_count") > 1:

@@ -119,7 +119,7 @@ def _kv_cache(decoder: Decoder, context: int, options: RunOptions) -> int:
             )
         # Without flash attention, values are stored transposed, and padded to the largest layer's size.
         v_dim = max(other.cache.kv_dim for other in ([layer] if options.flash_attention else layers))
-        shape = layer.cache.kv_dim + v_dim, _cells(layer.cache, context, options)
+        shape = layer.cache.kv_dim + v_dim * layer.cache.has_values, _cells(layer.cache, context, options)
         size += TensorInfo("cache", shape, options.tensor_type).byte_count
     return size
 
@@ -131,5 +131,6 @@ def _compute_buffer(decoder: Decoder, context: int, options: RunOptions) -> int:
     for layer in decoder.layers:
         # Flash attention stores no scores, but copies the mask to float16.
         scores = mask // 2 if options.flash_attention else layer.heads * _cells(layer.cache, context, options)
-        steps += [hidden + mask + scores, hidden + mask // 2 + 3 * layer.intermediate_size]
+        queries = 0 if layer.cache.has_values else 3 * layer.heads * layer.head_dim  # MLA's are large
+        steps += [hidden + mask + scores + queries, hidden + mask // 2 + 3 * layer.intermediate_size]
     return _F32_BYTES * min(context, _UBATCH) * max(steps)

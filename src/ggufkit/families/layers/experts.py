@@ -81,7 +81,9 @@ def router_weight(*names: str) -> Table:
 
 
 def describe_experts(config: Config, used_field: str = "num_experts_per_tok") -> dict[str, Value]:
-    count = config.count("num_experts" if "num_experts" in config else "num_local_experts")
+    count = config.count(
+        next((name for name in ("n_routed_experts", "num_experts") if name in config), "num_local_experts")
+    )
     if (used := config.count(used_field)) > count:
         raise config.unsupported(f"{used} of {count} experts for each token")
     hparams = {"expert_count": u32(count), "expert_used_count": u32(used)}
