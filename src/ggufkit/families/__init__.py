@@ -52,11 +52,9 @@ def family_of_config(config: Config) -> tuple[Family, Config]:
         if candidate is not config and config.text("model_type", "") in _NESTS_ANY_CLASS:
             classes = []
         for family in sorted(all_families(), key=lambda family: not family.when):
-            if family.when and not family.when(text):
-                continue
-            if set(classes) & set(family.classes) or (
-                not classes and model_type in (family.model_type, *family.other_model_types)
-            ):
+            types = () if classes else (family.model_type, *family.other_model_types)
+            is_named = set(classes) & set(family.classes) or model_type in types
+            if is_named and (not family.when or family.when(text)):
                 refuse_rope_conflicts(config, text, family.config_defaults)
                 old = {new: text.fields[name] for name, new in family.old_fields.items() if name in text}
                 text = replace(text, fields={**text.fields, **old})
