@@ -18,7 +18,7 @@ _INPUTS = {"vision": "Images", "audio": "Audio"}
 _NOT_FOR_PROJECTORS = ("general.architecture", "general.type", "general.sampling.")
 
 
-def _modalities(config: Config, weights: Mapping[str, Tensor]) -> list[Modality]:
+def tower_modalities(config: Config, weights: Mapping[str, Tensor]) -> list[Modality]:
     modules = set(map(module_name, weights)) - {"multi_modal_projector"}  # which either kind may have
     return [
         modality
@@ -33,7 +33,7 @@ def open_projector(
     """The text model is of use without it, so a tower that cannot be converted is only a warning."""
     towers: list[tuple[Tower, Model]] = []
     failures: list[tuple[Modality, GgufkitError]] = []
-    for modality in _modalities(checkpoint.config, weights):
+    for modality in tower_modalities(checkpoint.config, weights):
         try:
             towers.append(_open_tower(checkpoint, modality, weights, text, reporter))
         except GgufkitError as error:

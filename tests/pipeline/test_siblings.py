@@ -74,5 +74,5 @@ def test_each_misfit_is_named(tiny_smolvlm):
     assert "256 values, and the model takes 512" in size and "<fake_token_around_image>" in markers
     projector.metadata["clip.projector_type"] = string("qwen3vl_merger")
     text.metadata["llama.n_deepstack_layers"] = u32(3)
-    _, kind, _, deepstack = projector_problems(text, projector)
+    _, kind, deepstack, _ = projector_problems(text, projector)
     assert "the model is llama" in kind and "number 0, and the model's 3" in deepstack

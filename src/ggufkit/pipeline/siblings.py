@@ -16,7 +16,7 @@ from ggufkit.format.reader import read_model
 from ggufkit.format.shards import prefix_of
 from ggufkit.pipeline.specs import model_stem
 from ggufkit.runtime.errors import GgufkitError
-from ggufkit.verify.pairing import draft_problems, projector_problems
+from ggufkit.verify.pairing import draft_problems, marker_problems, projector_problems
 
 __all__ = ["draft_beside", "draft_problems", "projector_beside", "projector_problems"]
 
@@ -36,7 +36,7 @@ class Sibling:
     path: Path
     model: Model
     problems: list[str]
-    other_name: str = ""  # the other file's general.name, if the two differ
+    other_name: str = ""  # the text model's general.name, if the two differ
 
     @property
     def belongs(self) -> bool:
@@ -95,8 +95,10 @@ def _pair(file: Path, found: Model, text: tuple[Path, Model], part: tuple[Path, 
         if not (is_named_for or is_namesake or is_anonymous):
             return None
         problems = _PROBLEMS[_purpose(part[1])](text[1], part[1])
+        if is_namesake and problems == marker_problems(text[1], part[1]):
+            problems = []  # a fault of the checkpoint that both were made from
         if is_named_for or not problems or _is_only_model(text[0]):
-            other_name = names[found is not text[1]] if all(names) and not is_namesake else ""
+            other_name = names[0] if all(names) and not is_namesake else ""
             return Sibling(file, found, problems, other_name)
     return None
 

@@ -18,6 +18,7 @@ from ggufkit.pipeline.specs import Compute, Source, StrPath
 from ggufkit.pipeline.verify_adapter import verify_adapter
 from ggufkit.pipeline.verify_draft import verify_draft, with_held_layer
 from ggufkit.pipeline.verify_job import NO_SOURCE, VerifyJob
+from ggufkit.pipeline.verify_projector import missing_projector, verify_projector
 from ggufkit.runtime.checks import Check
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import Reporter
@@ -40,6 +41,7 @@ _PARITY, _LOGITS = "token parity", "logits"
 _BY_PURPOSE: dict[str, Callable[[VerifyJob], Verification]] = {
     "adapter": verify_adapter,
     "draft": verify_draft,
+    "projector": verify_projector,
 }
 _AS_GIVEN = ConfigOptions(ignore_custom_code=True)
 
@@ -69,7 +71,10 @@ def _checks_beside(job: VerifyJob) -> list[Check]:
     """Those of a text model's projector and draft."""
     checks = []
     for name in (MMPROJ, MTP):
-        for sibling in parts_beside(job.path, job.model, name)[:1]:
+        siblings = parts_beside(job.path, job.model, name)
+        if name == MMPROJ and not siblings and job.model.purpose == "decoder" and job.model.tensors:
+            checks += missing_projector(job)
+        for sibling in siblings[:1]:
             purpose = sibling.model.purpose
             if verify_part := _BY_PURPOSE.get(purpose):
                 found = verify_part(job.beside(sibling.path)).checks

@@ -69,19 +69,21 @@ def projector_problems(text: Model, projector: Model) -> list[str]:
         if kind.architectures and text.architecture not in kind.architectures:
             fitting = " or ".join(kind.architectures)
             problems.append(f"a {name} projector goes with {fitting}, and the model is {text.architecture}")
-        if missing := _missing_tokens(text, kind.markers):
-            problems.append(f"the model's vocabulary lacks the {modality} markers {listing(missing)}")
     given, taken = deepstack_count(projector), text.hparam("n_deepstack_layers")
     if given != taken:
         problems.append(f"its deepstack layers number {given}, and the model's {taken}")
-    return problems
+    return problems + marker_problems(text, projector)
 
 
-def _missing_tokens(text: Model, tokens: tuple[str, ...]) -> list[str]:
+def marker_problems(text: Model, projector: Model) -> list[str]:
+    """llama.cpp spells most such markers in pieces, so the two may still run."""
+    kinds = filter(None, map(_KINDS.get, projector_types(projector).values()))
+    markers = [marker for kind in kinds for marker in kind.markers]
     if _TOKENS not in text.metadata:
         return []
-    present = set(tokens).intersection(text.metadata.array(_TOKENS, ValueType.STRING))
-    return [token for token in tokens if token not in present]
+    present = set(markers).intersection(text.metadata.array(_TOKENS, ValueType.STRING))
+    missing = [marker for marker in markers if marker not in present]
+    return [f"the model's vocabulary lacks the markers {listing(missing)}"] if missing else []
 
 
 def draft_problems(text: Model, draft: Model) -> list[str]:

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from ggufkit.runtime.errors import GgufkitError
 from ggufkit.verify.chat import chat_checks, chats_not_run
 from ggufkit.verify.chat_reference import ChatReference
 from ggufkit.verify.draft import drafts_in_server
+from ggufkit.verify.media import takes_media
 from ggufkit.verify.reranking import reranks
 from ggufkit.verify.server import ERROR_LINE, SERVER, TIMEOUT_SECONDS, failure_cause
 from ggufkit.verify.structure import NO_TENSORS
@@ -65,6 +66,9 @@ class LlamaPrograms:
 
     def drafts(self, draft: Path, text: Path, threads: int) -> Finding:
         return drafts_in_server(self._find(SERVER), draft, text, threads)
+
+    def takes_media(self, path: Path, projector: Path, modalities: Collection[str], threads: int) -> Finding:
+        return takes_media(self._find(SERVER), path, projector, modalities, threads)
 
     def _tokenizes(self, path: Path, model: Model) -> Finding:
         program = self._find(_TOKENIZE)

@@ -3,7 +3,7 @@
 import logging
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,15 +16,13 @@ from ggufkit.engine.batch import Chunks
 from ggufkit.engine.graph import encoder_length
 from ggufkit.engine.network import Network
 from ggufkit.families.nomic_bert import OWN_FIELDS
-from ggufkit.format.model import Model, Tensor, TensorType, bits_per_weight
+from ggufkit.format.model import Model
 from ggufkit.runtime.checks import NotRunError
 from ggufkit.runtime.errors import listing
 from ggufkit.runtime.units import human_size
+from ggufkit.verify.rounding import BLOCK, EXACT_BITS, equivalent_bits, exact_types, round_to_nearest
 
 _FLOAT32_WEIGHTS = 2_500_000_000  # a larger source runs in 16 bits
-_EXACT_BITS = 16.0
-_BFLOAT16_BITS = 10.0  # about as precise as a block format of this size
-_BLOCK = 32
 _NOT_TEXT = re.compile(r"vision|visual|audio|projector|image_newline|pooler")
 _ROUTER = re.compile(r"router|[._]gate\.weight$")
 
@@ -61,6 +59,15 @@ def in_transformers(action: str) -> Iterator[None]:
         raise NotRunError(f"transformers cannot {action}: {cause}") from error
 
 
+def with_adapter(module: Any, adapter: Path) -> Any:
+    from peft import PeftModel
+
+    # PEFT only warns when an adapter was trained on another class of model, and then applies nothing.
+    warnings.filterwarnings("error", ".*missing adapter keys")
+    # Left unmerged: merging into a tied embedding would change the head too, which training did not.
+    return PeftModel.from_pretrained(module, adapter, torch_device="cpu").get_base_model()
+
+
 class SourceModel:
     def __init__(
         self, network: Network, base: Path, adapter: Path | None, scores_tokens: bool = False
@@ -74,8 +81,7 @@ class SourceModel:
             if config.model_type == "nomic_bert":
                 _take_own_fields(config)
             self.has_remote_code = bool(getattr(config, "auto_map", None))
-            self._stored_bfloat16 = config.dtype == torch.bfloat16
-            self._stored_mxfp4 = "mxfp4" in str(getattr(config, "quantization_config", ""))
+            self._exact = exact_types(config)
             self.window: int | None = getattr(config.get_text_config(), "sliding_window", None)
             rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
             self.rope_base: float | None = (rope.get("full_attention") or rope).get("rope_theta")
@@ -92,7 +98,9 @@ class SourceModel:
             raise NotRunError(f"transformers does not find these weights in {base}: {listing(missing)}")
         if adapter:
             with in_transformers(f"load {adapter} with PEFT"):
-                self._load_adapter(adapter, network.hparams.vocab_size)
+                if (rows := network.hparams.vocab_size) != self.vocab_size:
+                    self._module.resize_token_embeddings(rows, mean_resizing=False)
+                self._module = with_adapter(self._module, adapter)
 
     def _auto_class(self, config: Any) -> Any:
         import transformers
@@ -106,16 +114,6 @@ class SourceModel:
         if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return transformers.AutoModelForImageTextToText
         return transformers.AutoModelForCausalLM
-
-    def _load_adapter(self, adapter: Path, rows: int) -> None:
-        from peft import PeftModel
-
-        if rows != self.vocab_size:
-            self._module.resize_token_embeddings(rows, mean_resizing=False)
-        # PEFT only warns when an adapter was trained on another class of model, and then applies nothing.
-        warnings.filterwarnings("error", ".*missing adapter keys")
-        # Left unmerged: merging into a tied embedding would change the head too, which training did not.
-        self._module = PeftModel.from_pretrained(self._module, adapter, torch_device="cpu").get_base_model()
 
     @property
     def vocab_size(self) -> int:
@@ -144,33 +142,20 @@ class SourceModel:
         """Round the matrices as coarsely as the file stores them. False if it stores them all exactly."""
         module, tensors = self._module, network.model.tensors
         # Position and token type tables are never quantized. A tied head takes the embedding's bits.
-        bits = {id(m.weight): _EXACT_BITS for m in module.modules() if isinstance(m, torch.nn.Embedding)}
+        bits = {id(m.weight): EXACT_BITS for m in module.modules() if isinstance(m, torch.nn.Embedding)}
         ends = {"output": module.get_output_embeddings(), "token_embd": module.get_input_embeddings()}
         for name, end in ends.items():
             if end is not None:
                 stored = tensors.get(f"{name}.weight", tensors["token_embd.weight"])
-                bits[id(end.weight)] = self._bits([stored])
-        layer_bits, rounded = self._bits(list(network.layer_matrices.values())), False
+                bits[id(end.weight)] = equivalent_bits([stored], self._exact)
+        layer_bits, rounded = equivalent_bits(list(network.layer_matrices.values()), self._exact), False
         for name, weight in module.named_parameters():
-            is_matrix = weight.ndim > 1 and weight.numel() % _BLOCK == 0 and not name.endswith("bias")
+            is_matrix = weight.ndim > 1 and weight.numel() % BLOCK == 0 and not name.endswith("bias")
             bpw = bits.get(id(weight), layer_bits)
-            if is_matrix and not _ROUTER.search(name) and bpw < _EXACT_BITS:
-                _round(weight, bpw)
+            if is_matrix and not _ROUTER.search(name) and bpw < EXACT_BITS:
+                round_to_nearest(weight, bpw)
                 rounded = True
         return rounded
-
-    def _bits(self, tensors: Sequence[Tensor]) -> float:
-        """The bits per weight that, used throughout, would give these tensors' mean squared error."""
-        known = {
-            TensorType.BF16: _EXACT_BITS if self._stored_bfloat16 else _BFLOAT16_BITS,
-            TensorType.MXFP4: _EXACT_BITS if self._stored_mxfp4 else None,
-        }
-        bits = np.array([known.get(tensor.type) or bits_per_weight([tensor]) for tensor in tensors])
-        if bits.min() >= _EXACT_BITS:
-            return _EXACT_BITS
-        errors, sizes = 4.0**-bits, [tensor.weight_count for tensor in tensors]
-        # A small matrix may matter as much as a large one, and a few coarse ones more than all the rest.
-        return float(-np.log2(max(errors.mean(), np.average(errors, weights=sizes), errors.max() / 3)) / 2)
 
 
 def _take_own_fields(config: Any) -> None:
@@ -179,18 +164,6 @@ def _take_own_fields(config: Any) -> None:
         if (value := getattr(config, own, None)) is not None:
             (config.rope_parameters if stock == "rope_theta" else vars(config))[stock] = value
     config.head_dim = config.hidden_size // config.num_attention_heads
-
-
-def _round(weight: torch.Tensor, bits: float) -> None:
-    """Round to nearest (RTN), in blocks whose 16-bit scale takes half a bit per weight."""
-    if bits > _BFLOAT16_BITS - 0.1:  # which, unlike a grid, is coarsest for the largest weights
-        weight.copy_(weight.bfloat16())
-        return
-    weight.data = weight.data.contiguous()
-    for blocks in weight.view(-1, _BLOCK).split(1 << 15):  # type: ignore[no-untyped-call]
-        values = blocks.float()
-        step = values.abs().amax(1, keepdim=True).clamp_(min=1e-30) / 2 ** (bits - 1.5)
-        blocks.copy_((values / step).round_().mul_(step))
 
 
 def _compute_dtype(model: Model, stored: torch.dtype | None) -> torch.dtype:
