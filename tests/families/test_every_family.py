@@ -22,6 +22,10 @@ from ggufkit.engine.machine import Machine
 from ggufkit.engine.runner import Runner
 from ggufkit.families import family_of_model
 from ggufkit.format.reader import read_model
+from ggufkit.quantize.plan.file_plan import plan_file
+from ggufkit.quantize.plan.overrides import Overrides
+from ggufkit.quantize.plan.presets import PRESETS
+from ggufkit.runtime.progress import Reporter
 
 CASES = all_cases()
 TOKENS = 96  # more than any case's sliding window
@@ -191,6 +195,17 @@ def test_imatrix_matches_llama_imatrix_or_hooks(converted, llama, text_file, tmp
     calibration = ggufkit.Calibration(files=[text_file], chunk_size=CHUNK_SIZE, chunks=CHUNKS)
     ours = ggufkit.compute_imatrix(converted.checkpoint, tmp_path / "ours.gguf", calibration=calibration)
     assert imatrix_difference(ours.path, theirs) < 0.01
+
+
+def test_presets_give_llama_quantizes_types_and_spare_what_must_stay_f32(converted, llama):
+    model = read_model(converted.file)
+    roles = family_of_model(model).network(model).roles
+    spared = {name for name, role in roles.items() if not role.is_quantized}
+    for preset in ("Q2_K", "Q3_K_M", "IQ4_XS", "Q4_K_M"):
+        plan = plan_file(model, PRESETS[preset], Overrides(), False, Reporter())
+        ours = {choice.source.name: choice.type.name for choice in plan.choices}
+        assert ours == llama.planned_types(converted.file, preset), preset
+        assert {ours[name] for name in spared} == {"F32"}, preset
 
 
 @pytest.mark.slow

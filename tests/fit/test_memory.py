@@ -5,8 +5,8 @@ import re
 import pytest
 
 import ggufkit
+from fixtures.families import decoder_families
 from fixtures.real_shapes import CONFIGS, renamed, save_sparse, shaped_model
-from ggufkit.families import all_families
 from ggufkit.fit.buffers import CACHE_TYPES, PLAIN_ARCHITECTURES
 from ggufkit.format.metadata import f32, u32
 
@@ -35,13 +35,7 @@ def compared(llama, file, context, cache_type="f16", flash_attention=True):
 
 def test_every_decoder_family_has_a_shape():
     covered = {config["model_type"] for config in CONFIGS.values()}
-    assert {family.model_type for family in all_families()} - covered == {
-        "bert",
-        "xlm-roberta",
-        "modernbert",
-        "nomic_bert",
-        "t5",
-    }
+    assert {family.model_type for family in decoder_families()} <= covered
 
 
 @pytest.mark.slow

@@ -186,6 +186,9 @@ def _classifier(dense: str, output: str) -> dict[str, str]:
 
 
 BERT = Family(
+    title="BERT",
+    limits="Uncased vocabularies only. See [Embedding models](#embedding-models)",
+    tested_on="sentence-transformers/all-MiniLM-L6-v2",
     architecture="bert",
     model_type="bert",
     classes=("BertModel", "BertForMaskedLM", "BertForPreTraining", "BertForSequenceClassification"),
@@ -214,6 +217,8 @@ BERT = Family(
     config_keys="position_embedding_type",
 )
 XLM_ROBERTA = BERT.variant(
+    title="XLM-RoBERTa",
+    tested_on="FacebookAI/xlm-roberta-base",
     model_type="xlm-roberta",
     classes=("XLMRobertaModel", "XLMRobertaForMaskedLM", "XLMRobertaForSequenceClassification"),
     describe=describe_roberta,

@@ -83,6 +83,7 @@ def describe(config: Config, reporter: Reporter, gating: Gating = Gating.SIGMOID
 
 
 DEEPSEEK_V3 = Family(
+    title="DeepSeek V2, V3 and R1, GLM-4.7-Flash, Kanana-2",
     architecture="deepseek2",
     model_type="deepseek_v3",
     other_model_types=("kimi_k2",),

@@ -62,6 +62,7 @@ def head(m: Ops, x: Tensor) -> Tensor:
 
 
 EMBEDDING_GEMMA = gemma.GEMMA3.variant(
+    title="EmbeddingGemma",
     architecture="gemma-embedding",
     other_model_types=(),
     classes=("Gemma3TextModel", "Gemma3ForCausalLM"),

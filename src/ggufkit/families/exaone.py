@@ -64,6 +64,8 @@ def feed_forward(m: Ops, x: Tensor) -> Tensor:
 
 
 EXAONE4 = Family(
+    title="EXAONE 4",
+    limits="llama.cpp applies SWA only to a model with 64 layers",
     architecture="exaone4",
     model_type="exaone4",
     classes=("Exaone4ForCausalLM", "Exaone4Model"),

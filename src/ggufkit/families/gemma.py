@@ -166,6 +166,8 @@ def head(m: Ops, x: Tensor) -> Tensor:
 
 _QUERY_NORM = "blk.{n}.attn_q_norm.weight"
 GEMMA2 = Family(
+    title="Gemma 2",
+    limits="Needs tied embeddings",
     architecture="gemma2",
     model_type="gemma2",
     classes=("Gemma2ForCausalLM", "Gemma2Model"),
@@ -194,6 +196,8 @@ GEMMA2 = Family(
     },
 )
 GEMMA3 = GEMMA2.variant(
+    title="Gemma 3",
+    limits="No SWA if no layer has full attention",
     architecture="gemma3",
     model_type="gemma3_text",
     other_model_types=("gemma3",),

@@ -273,6 +273,8 @@ def finish_layer(m: Ops, x: Tensor) -> Tensor:
 
 
 GEMMA4 = gemma.GEMMA3.variant(
+    title="Gemma 4, dense and MoE",
+    limits="Needs both sliding and full layers; no YaRN",
     architecture="gemma4",
     model_type="gemma4_text",
     other_model_types=("gemma4",),

@@ -88,6 +88,8 @@ def final_norm(m: Ops, x: Tensor) -> Tensor:
 
 
 GPT2 = Family(
+    title="GPT-2",
+    tested_on="openai-community/gpt2",
     architecture="gpt2",
     model_type="gpt2",
     classes=("GPT2LMHeadModel", "GPT2Model", "GPT2DoubleHeadsModel"),

@@ -145,6 +145,8 @@ def feed_forward(m: Ops, x: Tensor) -> Tensor:
 
 
 GPT_OSS = Family(
+    title="gpt-oss",
+    limits="MXFP4 experts are kept exactly. See [YaRN in gpt-oss](#yarn-in-gpt-oss)",
     architecture="gpt-oss",
     model_type="gpt_oss",
     classes=("GptOssForCausalLM", "GptOssModel"),

@@ -169,6 +169,7 @@ _LAYER = (
     mixture_feed_forward.only(lambda layer: not layer.is_dense),
 )
 LFM2 = Family(
+    title="LFM2, dense and MoE",
     architecture="lfm2",
     model_type="lfm2",
     other_model_types=("lfm2_vl",),

@@ -47,6 +47,9 @@ def attention(m: Ops, x: Tensor) -> Tensor:
 
 
 LLAMA = Family(
+    title="Llama 1 to 3, SmolLM2",
+    limits="RoPE scaling must be linear, YaRN, llama3 or dynamic",
+    tested_on="SmolLM2 135M and 1.7B",
     architecture="llama",
     model_type="llama",
     classes=("LlamaForCausalLM", "LLaMAForCausalLM", "LlamaModel"),
@@ -64,6 +67,8 @@ LLAMA = Family(
     },
 )
 MISTRAL = LLAMA.variant(
+    title="Mistral, Mixtral, Ministral, Mistral 3",
+    limits="No SWA",
     model_type="mistral",
     classes=("MistralForCausalLM", "MistralModel"),
     describe=describe_mistral,

@@ -127,6 +127,7 @@ def head(m: Ops, x: Tensor) -> Tensor:
 
 
 MODERNBERT = Family(
+    title="ModernBERT",
     architecture="modern-bert",
     model_type="modernbert",
     classes=("ModernBertModel", "ModernBertForMaskedLM", "ModernBertForSequenceClassification"),

@@ -136,6 +136,7 @@ def head(m: Ops, x: Tensor) -> Tensor:
 
 
 NOMIC_BERT = Family(
+    title="nomic-bert",
     architecture="nomic-bert",
     model_type="nomic_bert",
     classes=("NomicBertModel", "NomicBertForMaskedLM", "NomicBertForPreTraining"),

@@ -59,6 +59,8 @@ def feed_forward(m: Ops, x: Tensor) -> Tensor:
 
 
 PHI3 = Family(
+    title="Phi-3, Phi-4",
+    limits="No SWA. llama.cpp picks LongRoPE's factors by `-c`, not by the prompt's length",
     architecture="phi3",
     model_type="phi3",
     classes=("Phi3ForCausalLM", "Phi3Model"),

@@ -64,6 +64,8 @@ def qwen3_head(m: Ops, x: Tensor) -> Tensor:
 
 
 QWEN2 = Family(
+    title="Qwen2, Qwen2.5, Qwen3",
+    limits="No SWA",
     architecture="qwen2",
     model_type="qwen2",
     classes=("Qwen2ForCausalLM", "Qwen2Model"),
@@ -85,6 +87,8 @@ QWEN3 = QWEN2.variant(
     config_defaults={"head_dim": 128},
 )
 QWEN3_MOE = QWEN2.variant(
+    title="Qwen3-MoE",
+    limits="Needs experts in every layer, and `norm_topk_prob`",
     architecture="qwen3moe",
     model_type="qwen3_moe",
     classes=("Qwen3MoeForCausalLM", "Qwen3MoeModel"),

@@ -140,6 +140,9 @@ def _with_draft(family: Family, feed_forward: Step) -> Family:
 
 
 QWEN3_5 = Family(
+    title="Qwen3.5, Qwen3.6, dense and MoE",
+    limits="Needs both linear and full attention layers, in a regular pattern. "
+    "The prediction layer becomes a [draft](drafts.md)",
     architecture="qwen35",
     model_type="qwen3_5_text",
     other_model_types=("qwen3_5",),

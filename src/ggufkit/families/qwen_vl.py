@@ -99,6 +99,8 @@ def _classes(*names: str) -> tuple[str, ...]:
 
 
 QWEN2_VL = qwen.QWEN2.variant(
+    title="Qwen2-VL, Qwen2.5-VL",
+    limits="No SWA",
     architecture="qwen2vl",
     model_type="qwen2_vl",
     other_model_types=("qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"),
@@ -113,6 +115,7 @@ QWEN2_VL = qwen.QWEN2.variant(
     },
 )
 QWEN3_VL = qwen.QWEN3.variant(
+    title="Qwen3-VL",
     architecture="qwen3vl",
     model_type="qwen3_vl",
     other_model_types=("qwen3_vl_text",),
@@ -123,6 +126,8 @@ QWEN3_VL = qwen.QWEN3.variant(
     config_defaults={"max_position_embeddings": 128000, "rope_theta": 5e5},
 )
 QWEN3_VL_MOE = qwen.QWEN3_MOE.variant(
+    title="Qwen3-VL-MoE",
+    limits="Needs experts in every layer or in none",
     architecture="qwen3vlmoe",
     model_type="qwen3_vl_moe",
     other_model_types=("qwen3_vl_moe_text",),

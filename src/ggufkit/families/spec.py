@@ -140,6 +140,9 @@ class ModelSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class Family(ModelSpec):
+    title: str  # its row in the manual's table, which families of one title share
+    limits: str = ""  # for that row, in Markdown
+    tested_on: str = ""  # the published checkpoints whose real weights were checked
     architecture: str  # in GGUF
     model_type: str  # in config.json
     classes: tuple[str, ...]
@@ -159,4 +162,6 @@ class Family(ModelSpec):
     def variant(self, **changes: Any) -> Self:
         if changes.get("architecture", self.architecture) != self.architecture:
             changes.setdefault("classifier", {})  # llama.cpp loads one for few architectures
+        if "title" in changes:
+            changes = {"limits": "", "tested_on": ""} | changes
         return super().variant(**changes)

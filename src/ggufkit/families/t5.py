@@ -233,6 +233,9 @@ DECODER = Stack(
 )
 
 T5 = Family(
+    title="T5, Flan-T5",
+    limits="See [T5](#t5)",
+    tested_on="google/flan-t5-small and -base",
     architecture="t5",
     model_type="t5",
     classes=("T5ForConditionalGeneration", "T5WithLMHeadModel", "T5Model"),

@@ -1,61 +1,24 @@
 """Every decoder family in Ollama, which runs some in an engine of its own that reads other keys."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 import torch
 from transformers import AutoTokenizer
 
 from fixtures.checkpoints import cosines, edit_config, load_reference, reference_logits, run_reference
-from fixtures.comparison import FULL, NARROW, STRETCHED, convert
-from fixtures.families import all_cases, case
+from fixtures.comparison import convert
+from fixtures.families import all_cases, cases_of, declared, decoder_families
 from fixtures.families.bert import save_modules
-from fixtures.families.gemma import GEMMA3
-from fixtures.families.gpt_oss import save_gpt_oss
-from fixtures.families.ministral import YARN
 from fixtures.readers import metadata_of
-from ggufkit.families import all_families
 
 # Each letter is one token, whichever pre-tokenizer Ollama's engine has for the family.
 TEXT = "".join(np.random.default_rng(1).choice(list("QXZJKVW"), 90))
 CLOSE = 0.02  # its KV cache is F16
-ONE_TOKEN_WIDER = ("gemma3", "gemma4", "gpt-oss")
+ONE_TOKEN_WIDER, LACKING, OTHER = map(declared, ("OLLAMA_WIDENS", "OLLAMA_LACKS", "OLLAMA_DIFFERS"))
 
 USUAL = all_cases()
-LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}
-PLAIN_YARN = {key: value for key, value in YARN.items() if "mscale" not in key}
-SIX_LAYERS = NARROW | GEMMA3 | {"num_hidden_layers": 6, "layer_types": None}
-SAME = {
-    "llama": USUAL["llama-llama3"],
-    "qwen2": USUAL["qwen2-yarn"],
-    "gemma2": USUAL["gemma2-plain"],
-    "phi3": USUAL["phi3-long-partial"],
-    "exaone4": USUAL["exaone4-plain"],
-    "gpt2": partial(USUAL["gpt2-plain"], seed=1),
-    "mistral3": case("ministral3", **NARROW, rope_parameters=YARN | {"mscale_all_dim": 1.0}),
-    "mistral3-usual-factor": case("ministral3", **NARROW, rope_parameters=PLAIN_YARN),
-    "qwen3": case("qwen3", **NARROW, rope_parameters=LINEAR),
-    "qwen3moe": USUAL["qwen3_moe-plain"],
-    "qwen2vl": USUAL["qwen2_vl-qwen2.5"],
-    "qwen3vl": USUAL["qwen3_vl-deepstack"],
-    "qwen3vlmoe": USUAL["qwen3_vl_moe-deepstack"],
-    "qwen35": USUAL["qwen3_5_text-hybrid"],
-    "qwen35moe": USUAL["qwen3_5_moe_text-hybrid"],
-    "gemma3": case("gemma3_text", **SIX_LAYERS),
-    "gemma3-no-window": case("gemma3_text", **NARROW, layer_types=[FULL] * 2),
-    "gemma4": USUAL["gemma4_text-small"],
-    "gpt-oss": USUAL["gpt_oss-floats"],
-    "lfm2": USUAL["lfm2-hybrid"],
-    "lfm2moe": partial(USUAL["lfm2_moe-hybrid"], seed=2, num_dense_layers=0),
-}
-OTHER = {
-    "mistral3": (USUAL["ministral3-yarn"], "attention factor to be 1, not 1.08"),
-    "qwen3": (case("qwen3", **NARROW, rope_parameters=STRETCHED), "attention factor to be 1, not 1.14"),
-    "lfm2": (partial(USUAL["lfm2-hybrid"], rope_parameters=STRETCHED), "attention factor to be 1, not 1.14"),
-    "gemma3": (USUAL["gemma3_text-plain"], "one layer in 6"),
-    "gpt-oss": (partial(save_gpt_oss, rope_parameters=LINEAR), "linear rope scaling"),
-}
+FIRST = {family.architecture: next(iter(cases_of(family).values())) for family in decoder_families()[::-1]}
+SAME = FIRST | declared("OLLAMA")
 
 
 def difference(ollama, model, folder, text):
@@ -75,21 +38,15 @@ def widen_window(folder, file):
         edit_config(folder, sliding_window=window + 1)
 
 
-def test_every_architecture_that_generates_has_a_case():
-    assert {family.architecture for family in all_families()} - set(SAME) == {
-        "bert",
-        "modern-bert",
-        "nomic-bert",
-        "gemma-embedding",
-        "t5",
-    }
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SAME)
 def test_log_probabilities_match_transformers(name, ollama, tmp_path):
     folder = SAME[name](tmp_path / "model")
     file, said = convert(folder)
+    if name in LACKING:
+        with pytest.raises(Exception, match=r"load|support"):
+            ollama.generate(ollama.create_plain(file), TEXT, tokens=1)
+        return
     assert "Ollama" not in said
     model = ollama.create_plain(file)
     if name in ONE_TOKEN_WIDER:

@@ -1,7 +1,5 @@
 """Every tensor's type, against `llama-quantize --dry-run`."""
 
-import re
-
 import numpy as np
 import pytest
 
@@ -71,9 +69,7 @@ def write_model(
 
 
 def assert_same_types(gguf, llama, model, preset, *options):
-    log = llama.run("llama-quantize", "--dry-run", *options, model, preset).stderr
-    lines = re.findall(r"^\[ *\d+/ *\d+\] +(\S+) +- \[.*type = +(\w+),(?:.*\((\w+)\))?", log, re.M)
-    theirs = {name: (new or old).upper() for name, old, new in lines}
+    theirs = llama.planned_types(model, preset, *options)
     ours = gguf("quantize", "--dry-run", "--json", *options, model, preset).json["tensors"]
     assert {tensor["name"]: tensor["type"] for tensor in ours} == theirs, (preset, options)
 
