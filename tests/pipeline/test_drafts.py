@@ -8,7 +8,9 @@ import pytest
 
 import ggufkit
 from fixtures.checkpoints import edit_weights, mean_divergence
-from fixtures.drafts import llama_cpp_logits, save_with_layer, save_with_layer_inside
+from fixtures.drafts import Reference, llama_cpp_logits, save_with_layer, save_with_layer_inside
+from fixtures.projectors import picture
+from fixtures.projectors.qwen import save_qwen3_5
 from fixtures.readers import bytes_of, imatrix_of, metadata_of, types_of
 from ggufkit.engine.spans import Span, SpannedChunk, draft_chunk
 
@@ -189,3 +191,11 @@ def test_a_file_that_holds_the_layer_or_only_the_layer(gguf, reference, files, t
     assert Path("mtp-Tiny-1M-F16.gguf").exists()
     for command in (["imatrix"], ["quantize", "Q4_0", "--calibrate"], ["eval", "--reference", files[0]]):
         assert gguf(command[0], files[1], *command[1:], status=1).failed_with("is a draft")
+
+
+def test_a_checkpoint_with_a_tower_calibrates_its_draft_on_the_text_around_images(gguf, text, tmp_path):
+    folder = Reference(save_qwen3_5(tmp_path / "model")).save().folder
+    picture(96, 64).save("picture.png")
+    gguf("imatrix", folder, *text, "--images", "picture.png", "-o", "imatrix.gguf")
+    counts = {name: int(counts[0]) for name, (_, counts) in imatrix_of("imatrix.gguf").items()}
+    assert 2 * 64 < counts[PROJECTION] < counts["blk.1.attn_q.weight"]
