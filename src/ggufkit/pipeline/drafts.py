@@ -31,6 +31,7 @@ def draft_data(text: CalibrationData) -> CalibrationData:
     """For the passes that take the draft as a model of its own. The text model is run once before them."""
     assert text.draft
     before_norm = replace(text, network=text.network.without_final_norm)
-    upstream = Upstream(before_norm, "Running the text model")
+    upstream = Upstream(before_norm, "Running the text model for its draft")
     chunks: list[list[int]] = [draft_chunk(ids, upstream.reader(n)) for n, ids in enumerate(text.chunks)]
-    return replace(text, network=text.draft, chunks=chunks, upstream=upstream, draft=None)
+    description = f"the draft, with {text.description},"
+    return CalibrationData(text.draft, chunks, text.chunk_size, text.datasets, description, upstream)

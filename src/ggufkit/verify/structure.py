@@ -36,5 +36,6 @@ def _is_complete(model: Model) -> Finding:
         problems.append(f"the norms' epsilon is missing ({model.architecture}.{' or '.join(_EPSILONS)})")
     if problems:
         return "failed", "\n".join(problems)
-    kind = "" if model.purpose == "decoder" else f", an {model.purpose} model"
+    article = "an" if model.purpose[0] in "aeiou" else "a"
+    kind = "" if model.purpose == "decoder" else f", {article} {model.purpose} model"
     return "passed", f"complete for {model.architecture}{kind}"

@@ -69,10 +69,10 @@ def plan_quantize(job: QuantizeJob, reporter: Reporter) -> QuantizePlan:
     report_fallbacks([output.plan for output in outputs if not output.target.has_size], reporter)
     rules = _rules_output(user_path(options.save_plan), outputs[0]) if options.save_plan else None
     uses_gptq, measures = targets[0].uses_gptq, targets[0].measures
-    data = corpus and calibration_data(
-        corpus, part, parts.get(MMPROJ), reporter, whole_shipped_text=uses_gptq
-    )
-    data = data and with_draft(data, parts.get(MTP))
+    data = None
+    if corpus:
+        data = calibration_data(corpus, part, parts.get(MMPROJ), reporter, whole_shipped_text=uses_gptq)
+        data = with_draft(data, parts.get(MTP))
     plan = QuantizePlan(job, part, content, outputs, keys, imatrix, data, measures, scheduler, rules)
     if MMPROJ in job.source.parts.declined or (is_gguf(part.files[0]) and not options.mmproj_type):
         parts.pop(MMPROJ, None)  # it was opened only to encode images

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from ggufkit.pipeline.outputs import OutputJob
 from ggufkit.pipeline.quantize import fast
-from ggufkit.pipeline.quantize.plan import QuantizePlan
+from ggufkit.pipeline.quantize.job import QuantizePlan
 from ggufkit.pipeline.results import Estimate, ModelFile
 from ggufkit.pipeline.upstream import inputs_of
 from ggufkit.quantize.plan.file_plan import require_imatrix_where_needed
@@ -14,7 +14,7 @@ from ggufkit.storage.output import OutputSet, write_whole
 
 def preview(plan: QuantizePlan, reporter: Reporter) -> tuple[list[ModelFile], Estimate]:
     """Every file, the other parts' too. A target size is measured, for its types are known no other way."""
-    jobs, estimate = [], Estimate(0, 0, 0)
+    jobs, estimate = list[OutputJob](), Estimate(0, 0, 0)
     for part in plan.parts:
         outputs, more = _preview_part(part, part.reporting_to(reporter))
         jobs, estimate = jobs + outputs, estimate.then(more)
