@@ -3,31 +3,27 @@
 from dataclasses import replace
 
 from ggufkit.engine.graph import Graph, Ops, Step, Tensor, step
-from ggufkit.engine.hparams import Hparams
 from ggufkit.families import qwen
 from ggufkit.families.layers import decoder, experts, mrope
-from ggufkit.families.spec import Description, Stored, Weight
-from ggufkit.format import model
+from ggufkit.families.spec import Description
 from ggufkit.format.metadata import u32
-from ggufkit.format.views import transposed
 from ggufkit.runtime.progress import Reporter
 from ggufkit.sources.config import Config
 
-_DEEPSTACK, _DEEPSTACK_KEY = "deepstack_visual_indexes", "n_deepstack_layers"
-_GATE_UP, _DOWN = f"{decoder.MLP}.experts.gate_up_proj", f"{decoder.MLP}.experts.down_proj"
+DEEPSTACK_FIELD, _DEEPSTACK_KEY = "deepstack_visual_indexes", "n_deepstack_layers"
 
 
 class Qwen2VLHparams(mrope.MropeHparams):
     is_interleaved = False
 
 
-def deepstack_layers(tower: Config) -> list[int]:
-    """The tower's layers whose features the text model takes."""
-    stated = tower.whole_numbers(_DEEPSTACK, [8, 16, 24])
-    chosen = [layer for layer in range(tower.count("depth", 27)) if layer in stated]
-    if chosen != stated[: len(chosen)]:
-        raise tower.unsupported(f"{_DEEPSTACK} that are not in order, {stated}")
-    return chosen
+def deepstack_layers(tower: Config, text_layers: int) -> list[int]:
+    """The tower's layers whose features the text model takes.
+
+    Those for its last layer would change no token after an image, and llama.cpp aborts on them.
+    """
+    stated = tower.whole_numbers(DEEPSTACK_FIELD, [8, 16, 24])
+    return sorted({layer for layer in stated if 0 <= layer < tower.count("depth", 27)})[: text_layers - 1]
 
 
 def describe_qwen2_vl(config: Config, reporter: Reporter) -> Description:
@@ -35,7 +31,8 @@ def describe_qwen2_vl(config: Config, reporter: Reporter) -> Description:
 
 
 def _with_images(description: Description, config: Config, reporter: Reporter) -> Description:
-    count = len(deepstack_layers(config.section("vision_config"))) if "vision_config" in config else 0
+    tower, layers = config.section("vision_config"), config.count("num_hidden_layers")
+    count = len(deepstack_layers(tower, layers)) if "vision_config" in config else 0
     description = mrope.with_interleaved_sections(description, config, [24, 20, 20], reporter)
     return replace(description, ignored_window=0) | {
         _DEEPSTACK_KEY: u32(count),
@@ -52,33 +49,6 @@ def describe_qwen3_vl(config: Config, reporter: Reporter) -> Description:
 def describe_qwen3_vl_moe(config: Config, reporter: Reporter) -> Description:
     normalised = replace(config, fields={**config.fields, "norm_topk_prob": True})  # transformers ignores it
     return _with_images(qwen.describe_qwen3_moe(normalised, reporter), config, reporter)
-
-
-class _Transposed:
-    def __init__(self, stored: Stored) -> None:
-        self._stored = stored
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._stored
-
-    def take(self, name: str) -> model.Tensor:
-        return transposed(self._stored.take(name))
-
-
-def _in_either_layout(weight: Weight) -> Weight:
-    """The published experts are [input, output], and transformers 5 saves them as [output, input].
-
-    One of the two tensors may be square, but not both.
-    """
-
-    def assemble(stored: Stored, hparams: Hparams) -> model.Tensor:
-        hidden, size = hparams.hidden_size, hparams.expert_size
-        published = {_GATE_UP: (2 * size, hidden), _DOWN: (hidden, size)}
-        if all(name in stored and stored.take(name).shape[:2] == shape for name, shape in published.items()):
-            stored = _Transposed(stored)
-        return weight.assemble(stored, hparams)
-
-    return replace(weight, source=assemble)
 
 
 @step()
@@ -132,13 +102,6 @@ QWEN3_VL_MOE = qwen.QWEN3_MOE.variant(
     model_type="qwen3_vl_moe",
     other_model_types=("qwen3_vl_moe_text",),
     classes=_classes("Qwen3VLMoe"),
-    weights={
-        **qwen.QWEN3_MOE.weights,
-        **{
-            name: _in_either_layout(row)
-            for name, row in experts.expert_weights(f"{decoder.MLP}.experts").items()
-        },
-    },
     describe=describe_qwen3_vl_moe,
     graph=_graph(experts.feed_forward),
     hparams=mrope.MropeHparams,

@@ -38,6 +38,11 @@ def _qwen(hparams: Hparams) -> Iterator[str]:
     return _attention_factor(hparams, has_usual=False)
 
 
+def _qwen3_vl(hparams: Hparams) -> Iterator[str]:
+    if hparams.rope.factor != 1:
+        yield "does not scale the rope as the config asks"
+
+
 def _mistral3(hparams: Hparams) -> Iterator[str]:
     yield from _attention_factor(hparams, has_usual=not hparams.real(MSCALE, 0.0))
     if "rope_freqs.weight" in hparams.model.tensors:
@@ -71,12 +76,23 @@ def _gpt_oss(hparams: Hparams) -> Iterator[str]:
 
 _DIFFERENCES: dict[str, Callable[[Hparams], Iterator[str]]] = {
     **dict.fromkeys(("qwen3", "qwen3moe", "qwen35", "qwen35moe", "lfm2", "lfm2moe"), _qwen),
+    **dict.fromkeys(("qwen3vl", "qwen3vlmoe"), _qwen3_vl),
     "mistral3": _mistral3,
     "gemma3": _gemma3,
     "gemma4": _gemma4,
     "gpt-oss": _gpt_oss,
 }
-_NO_EMBEDDINGS = ("qwen2", "qwen35", "qwen35moe", "gemma3", "gemma4", "lfm2")
+_NO_EMBEDDINGS = (
+    "qwen2",
+    "qwen2vl",
+    "qwen3vl",
+    "qwen3vlmoe",
+    "qwen35",
+    "qwen35moe",
+    "gemma3",
+    "gemma4",
+    "lfm2",
+)
 
 
 def _decoder_embeddings(hparams: Hparams) -> Iterator[str]:

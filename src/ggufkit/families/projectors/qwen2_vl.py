@@ -51,12 +51,13 @@ def _window_tokens(window_size: int, patch_size: int) -> int:
 
 
 def _full_attention_period(tower: Config) -> int:
+    """0 if no layer has windows, since llama.cpp aborts on a period of 1."""
     depth, stated = tower.count("depth"), tower.whole_numbers("fullatt_block_indexes")
     full = [layer for layer in range(depth) if layer in stated]
     period = min(full, default=depth) + 1
     if full != [layer for layer in range(depth) if not slides_in_period(layer, period)]:
         raise tower.unsupported(f"fullatt_block_indexes that do not come at a fixed interval, {stated}")
-    return period
+    return period if period > 1 else 0
 
 
 def describe_qwen2_5(settings: Settings, reporter: Reporter) -> Description:
@@ -65,7 +66,7 @@ def describe_qwen2_5(settings: Settings, reporter: Reporter) -> Description:
     stated, fixed = (
         _window_tokens(size, tower.count("patch_size")) for size in (window_size, _WINDOW_PIXELS)
     )
-    if not fixed or (period > 1 and stated != fixed):
+    if period and (stated != fixed or not fixed):
         raise tower.unsupported(
             f"the window_size {window_size}", f"Its windows are {_WINDOW_PIXELS} pixels wide."
         )
@@ -118,7 +119,8 @@ def embed(m: Ops, ids: Tensor) -> Tensor:
 
 def _windows(m: Ops) -> Tensor | None:
     """They start at the top left corner, so the last ones may be narrower."""
-    if not slides_in_period(m.hparams.layer, m.hparams.count("n_wa_pattern")):
+    period = m.hparams.count("n_wa_pattern", 0)
+    if not (period and slides_in_period(m.hparams.layer, period)):
         return None
     side = _window_tokens(_WINDOW_PIXELS, m.hparams.count("patch_size")) * MERGE_SIZE
     rows, columns = m.image.coordinates()

@@ -11,7 +11,7 @@ from ggufkit.engine.graph import Ops, Tensor, step
 from ggufkit.families.projectors import layers, qwen_layers
 from ggufkit.families.projectors.qwen_layers import BLOCK
 from ggufkit.families.projectors.spec import Settings, Tower
-from ggufkit.families.qwen_vl import deepstack_layers
+from ggufkit.families.qwen_vl import DEEPSTACK_FIELD, deepstack_layers
 from ggufkit.families.spec import Description, Stored, Weight
 from ggufkit.families.table import Attention, Bias, FeedForward, Norm, Parameter, only, with_biases
 from ggufkit.format import model
@@ -44,8 +44,14 @@ def describe(settings: Settings, reporter: Reporter, has_deepstack: bool = True)
     side = math.isqrt(positions := tower.count("num_position_embeddings"))
     if side**2 != positions:
         raise tower.unsupported(f"{positions} position embeddings, which are not a square")
-    chosen = deepstack_layers(tower) if has_deepstack else []
+    chosen = deepstack_layers(tower, settings.text.hparam("block_count")) if has_deepstack else []
+    if chosen and chosen != tower.whole_numbers(DEEPSTACK_FIELD, chosen)[: len(chosen)]:
+        raise tower.unsupported(f"{DEEPSTACK_FIELD} that are not in order")
     description = qwen_layers.describe(settings, {"image_size": side * tower.count("patch_size")}, reporter)
+    reporter.note(
+        "llama.cpp 9222 interpolates this tower's position embeddings in another way than transformers, "
+        "and no key changes that. Its embeddings of an image will differ somewhat from the source's."
+    )
     flags = [layer in chosen for layer in range(tower.count("depth"))]
     return description | {"is_deepstack_layers": numbers(ValueType.BOOL, flags)}
 
@@ -90,6 +96,7 @@ WEIGHTS = {
 
 @step()
 def embed(m: Ops, ids: Tensor) -> Tensor:
+    """As the source does it. Build 9222 antialiases the table, and does not align its corners."""
     return qwen_layers.patch_embeddings(m) + m.image.resized(m.tensor("v.position_embd"), align_corners=True)
 
 

@@ -15,7 +15,7 @@ from ggufkit.families.projectors.spec import Settings, Size, Tile, VisionHparams
 from ggufkit.families.spec import Description
 from ggufkit.families.table import Attention, Convolution, FeedForward, Table, with_biases
 from ggufkit.format import model
-from ggufkit.format.metadata import f32, u32
+from ggufkit.format.metadata import Value, f32, u32
 from ggufkit.format.views import computed_tensor
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import Reporter
@@ -37,7 +37,7 @@ _EPSILON = 1e-6  # which transformers fixes
 _DEFAULT_PIXELS = 56 * 56, 28 * 28 * 1280
 _LARGEST_INT32 = 2**31 - 1
 _FIELDS = {"num_hidden_layers": "depth", "num_attention_heads": "num_heads", "num_channels": "in_channels"}
-_ACTIVATIONS = (
+_ACTIVATIONS: dict[str, dict[str, Value]] = (
     dict.fromkeys(GELU, layers.USES_GELU) | dict.fromkeys(SILU, layers.USES_SILU) | {"quick_gelu": {}}
 )
 
@@ -81,15 +81,9 @@ def _pixel_limits(processor: Config) -> tuple[int, int]:
 
 
 def _report_limits(pixels: tuple[int, int], token_pixels: int, reporter: Reporter) -> None:
-    """A lower maximum matters most, since the model would then see images larger than it was meant to."""
     most = max(pixels[1] // token_pixels, 1)
     fewest = min(max(math.ceil(pixels[0] / token_pixels), 1), most)
-    if (fewest, most) != (_FEWEST_TOKENS, _MOST_TOKENS):
-        (reporter.warn if most < _MOST_TOKENS else reporter.note)(
-            f"The processor gives an image {fewest:,} to {most:,} tokens, but llama.cpp gives it "
-            f"{_FEWEST_TOKENS} to {_MOST_TOKENS:,}, whatever the file says. For the processor's limits, "
-            f"run it with `--image-min-tokens {fewest} --image-max-tokens {most}`."
-        )
+    layers.report_token_limits((fewest, most), (_FEWEST_TOKENS, _MOST_TOKENS), reporter)
 
 
 def describe(settings: Settings, sizes: Mapping[str, int], reporter: Reporter) -> Description:

@@ -56,7 +56,22 @@ def in_transformers_layout(tensors: Tensors, config: Config) -> Tensors:
             if new in result:
                 raise GgufkitError(f"The checkpoint holds one tensor twice, as {new} and as {name}.")
             result[new] = part if new == name else replace(part, name=new)
+    if config.text("model_type", "").startswith("qwen3_vl_moe"):
+        return _output_first(result)
     return fuse_gpt_oss(result) if is_gpt_oss(config) else result
+
+
+def _output_first(tensors: Tensors) -> Tensors:
+    """Qwen3-VL's experts are published as [expert, input, output], and transformers 5 transposes them.
+
+    One of a layer's two tensors may be square, so it takes both to tell the layout.
+    """
+    result = dict(tensors)
+    for name, gate_up in tensors.items():
+        down = tensors.get(other := name.replace("gate_up_proj", "down_proj"), gate_up)
+        if len(down.shape) == 3 and other != name and gate_up.shape[:2] == (2 * down.shape[1], down.shape[0]):
+            result |= {name: transposed(gate_up), other: transposed(down)}
+    return result
 
 
 def _unstacked(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
