@@ -11,7 +11,7 @@ from ggufkit.corpus.shipped import calibration_text, evaluation_text
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
-# Synopses have brackets or FIRST_SHARD, and those with "./my-" need an adapter.
+# Synopses have brackets or FIRST_SHARD, and those with "./my-" need an adapter or a vision tower.
 NOT_RUN = re.compile(r"\[|FIRST_SHARD|\./my-")
 STAND_INS = {
     "MODEL": "hf",

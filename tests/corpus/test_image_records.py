@@ -4,13 +4,18 @@ import base64
 import io
 import json
 import os
+import re
 import threading
+from pathlib import Path
 
 import datasets
 import pytest
+import trl
 from PIL import Image
 
+import ggufkit
 from fixtures import tokenizers as make
+from fixtures.projectors.idefics3 import save_smolvlm
 from ggufkit.corpus.chunks import cut_chunks
 from ggufkit.corpus.image_samples import read_image_samples, render_sample, texts_beside
 from ggufkit.corpus.samples import plain_text
@@ -20,6 +25,7 @@ from ggufkit.format.metadata import Metadata, string
 from ggufkit.format.model import Model
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import Reporter
+from ggufkit.verify.server import serving
 from ggufkit.vocab.chat.template import TEMPLATE_KEY
 from ggufkit.vocab.export.metadata import vocabulary_metadata
 from ggufkit.vocab.llama_cpp.tokenizer import Tokenizer
@@ -206,11 +212,19 @@ def test_a_text_only_model_ignores_the_column_and_refuses_parts(data):
 def test_no_record_counts_twice(data):
     records = [llava("<image>\nOne?", image="tall.png"), chat({"type": "image", "url": "tall.png"}, "Two?")]
     samples = data.read(data.file(*records, llava("<image>\nThree?", image="tall.png"), {"text": "Four."}))
-    [rest] = texts_beside(samples[:1], data.texts)
+    shipped, rest = texts_beside(samples[:1], data.texts)
+    assert shipped.shipped and len(texts_beside([], data.texts)) == 1
     assert [plain_text(s).split("\n")[0] for s in rest.samples] == ["User: Two?", "User: Three?", "Four."]
     assert cut_chunks([rest], data.model(), data.reporter, size=16)
     samples = data.read(data.file(*records))
     assert [text.shipped for text in texts_beside(samples, data.texts)] == [True]
+    samples = data.read(data.file(*records, {"text": "Much. " * 3000}))
+    assert [text.name for text in texts_beside(samples, data.texts)] == ["chats.jsonl"]
+
+
+def test_an_image_given_as_text_gets_advice(data):
+    with pytest.raises(GgufkitError, match=r"(?s)wide\.png is an image.*--images"):
+        data.read(data.folder / "my images")
 
 
 def test_templates_that_cannot_take_a_string(data):
@@ -231,3 +245,18 @@ def test_users_special_tokens_stay_text(data, template, count):
     ids = [*encode_rendered("".join([*before, after]), tokenizer)]
     assert (ids.count(bos), ids.count(eos)) == (0, count)
     assert tokenizer.tokens[eos] in "".join(tokenizer.tokens[n] for n in ids[: len(ids) - count])
+
+
+@pytest.mark.slow
+def test_the_prompt_is_llama_servers(data, llama):
+    file = ggufkit.convert_model(save_smolvlm(data.folder / "tiny"), data.folder / "tiny.gguf")
+    # SmolVLM's template, which treats a string and a list of parts differently.
+    template = Path(trl.__file__).with_name("chat_templates") / "smolvlm.jinja"
+    options = ["--mmproj", file.other_files[0].path, "--chat-template-file", template]
+    url = "data:image/png;base64," + base64.b64encode(png(WIDE)).decode()
+    image = {"type": "image_url", "image_url": {"url": url}}
+    record = {"messages": [*chat("A", "B", image, "C")["messages"], chat(image, image, "D")["messages"][0]]}
+    with serving(str(llama.folder / "llama-server"), file.path, 1, *map(str, options)) as server:
+        theirs = re.split(r"<__media\w*>", server.ask("/apply-template", record)["prompt"])
+    [ours] = data.prompts(data.file(record), template.read_text())
+    assert ours == [theirs[0], WIDE, theirs[1], WIDE, WIDE, theirs[3]] and not theirs[2]

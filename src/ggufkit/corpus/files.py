@@ -14,6 +14,7 @@ from typing import IO, Any
 
 from ggufkit.corpus.arrow_records import arrow_records, optional_module
 from ggufkit.corpus.csv_records import csv_records
+from ggufkit.corpus.images import SUFFIXES as IMAGE_SUFFIXES
 from ggufkit.corpus.json_records import json_records, looks_like_conversations
 from ggufkit.corpus.options import ReadOptions
 from ggufkit.corpus.records import read_samples
@@ -50,6 +51,8 @@ def format_of(name: str) -> str | None:
 
 
 def local_samples(path: Path, options: ReadOptions) -> Iterator[RawSample]:
+    if path.suffix.lower() in IMAGE_SUFFIXES:
+        raise GgufkitError(f"{path} is an image, and not text.", "To calibrate on images, use --images.")
     with file_errors("read", path), path.open("rb") as file:
         refuse_lfs_pointer(path, file.peek(100))
         yield from (in_folder(sample, path.parent) for sample in file_samples(file, str(path), options))

@@ -58,7 +58,7 @@ def marked_sample(record: ImageRecord) -> tuple[str | Conversation, list[Any]]:
 
 
 def record_pictures(record: ImageRecord, images: Sequence[Any], roots: Sequence[Path]) -> list[Picture]:
-    """A relative path starts from the data file's folder, or else from one of `roots`."""
+    """A relative path starts from the data file's folder, or else from `roots` or the current one."""
     sources = [_source(image, record, roots) for image in images]
     return [
         read_picture(source, f"{source} ({record.where.rstrip(',')})")
@@ -129,7 +129,7 @@ def _source(image: Any, record: ImageRecord, roots: Sequence[Path]) -> Source:
         raise NotLocalError("remote images are never fetched")
     if record.folder is None:
         raise NotLocalError("data from the Hub may not name files on this machine")
-    return _found(text, [record.folder, *roots], record.where)
+    return _found(text, [record.folder, *roots, Path()], record.where)
 
 
 def _decoded(text: str, where: str) -> bytes:
@@ -147,12 +147,13 @@ def _found(text: str, roots: Sequence[Path], where: str) -> Path:
         from urllib.request import url2pathname
 
         # Qwen's examples put a path after file:// as it is, and others quote it.
-        path = re.sub(r"^file:(//(localhost)?)?", "", text, flags=re.I)
-        names = [path, url2pathname(path)]
+        quoted = re.sub(r"^file:(//(localhost)?)?", "", text, flags=re.I)
+        names = [quoted, url2pathname(quoted)]
     for path in (root / user_path(name) for root in roots for name in names):
         if os.path.exists(path):  # noqa: PTH110 - unlike Path's, it takes any name
             return path
     raise GgufkitError(
         f"{where} names the image {text[:200]!r}, which is not found.",
-        f"A relative path starts from {roots[0].absolute()}, or else from a folder given with --images.",
+        f"A relative path starts from {roots[0].absolute()}, from a folder given with --images, "
+        "or from the current folder.",
     )

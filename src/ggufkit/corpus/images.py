@@ -36,6 +36,8 @@ _ORIENTATION = 0x0112
 _TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM"}
 _TURNS |= {5: "TRANSPOSE", 6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
 _FIRST_SIDEWAYS = 5
+# By digest. A run reads a folder before the model is opened, and again after.
+_checked_sizes: dict[str, tuple[int, int]] = {}
 
 
 @dataclass(frozen=True)
@@ -69,20 +71,24 @@ class Picture:
 def read_picture(source: Source, name: str) -> Picture:
     """Decodes it once, because only that shows whether it is whole."""
     with _opened(source, name) as image:
-        size = image.size
-        # A JPEG can be checked at an eighth of its size. The caller's own image must stay as it is.
-        reduced = image is not source and image.draft(None, (1, 1))
-        image.load()
-        width, height = size if reduced else image.size  # Pillow turns a TIFF as it loads it
-        size = (height, width) if _orientation(image) >= _FIRST_SIDEWAYS else (width, height)
         if isinstance(source, Path):
             with source.open("rb") as file:
-                digest = hashlib.file_digest(file, "sha256")
+                digest = hashlib.file_digest(file, "sha256").hexdigest()
         elif isinstance(source, bytes):
-            digest = hashlib.sha256(source)
+            digest = hashlib.sha256(source).hexdigest()
         else:
-            digest = hashlib.sha256(f"{size} {_orientation(image)}".encode() + _rgb(image).tobytes())
-    return Picture(name, size, digest.hexdigest(), source)
+            pixels = _rgb(image).tobytes()
+            digest = hashlib.sha256(f"{image.size} {_orientation(image)}".encode() + pixels).hexdigest()
+        if digest not in _checked_sizes:
+            size = image.size
+            # A JPEG can be checked at an eighth of its size. The caller's own image must stay as it is.
+            reduced = image is not source and image.draft(None, (1, 1))
+            image.load()
+            width, height = size if reduced else image.size  # Pillow turns a TIFF as it loads it
+            _checked_sizes[digest] = (
+                (height, width) if _orientation(image) >= _FIRST_SIDEWAYS else (width, height)
+            )
+    return Picture(name, _checked_sizes[digest], digest, source)
 
 
 @contextmanager

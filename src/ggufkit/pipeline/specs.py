@@ -189,8 +189,10 @@ class Calibration:
 
     @property
     def paths(self) -> list[Path]:
-        """Those of `files` that an output must not replace."""
-        return [user_path(file) for file in self.files if isinstance(file, str | os.PathLike)]
+        """Those of `files` and `images` that an output must not replace."""
+        return [
+            user_path(file) for file in (*self.files, *self.images) if isinstance(file, str | os.PathLike)
+        ]
 
     @property
     def has_text(self) -> bool:
