@@ -56,12 +56,14 @@ class QualityCheck:
     plain: float | None
     delivered: Literal["measured", "preset"]
     chunks: int
-    text: Literal["held-back", "shipped evaluation"]
+    text: Literal["held-back", "shipped evaluation", "held-back images"]
 
     @property
     def summary(self) -> str:
         ours, theirs = ("not finite" if x is None else f"{x:.3g}" for x in (self.measured, self.plain))
         where = f"On {plural(self.chunks, 'chunk')} of {'the ' * (self.text != 'held-back')}{self.text} text"
+        if self.text == "held-back images":
+            where = f"On {plural(self.chunks, 'tile')} of {self.text}"
         start = f"{where}, the {self.metric} from the source is {ours} for the measured file"
         if self.preset is None:
             return f"{start}. No plain preset is this small."

@@ -94,7 +94,7 @@ class HeldOut:
             plain=_mean(theirs),
             delivered="preset" if is_clearly_worse(ours, theirs) else "measured",
             chunks=len(self.chunks),
-            text=self.text,
+            text="held-back images" if source.purpose == "projector" else self.text,
         )
         if check.measured is None and check.delivered == "measured":
             raise BrokenModelError(
