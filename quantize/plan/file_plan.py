@@ -230,7 +230,7 @@ def report_fallbacks(plans: Sequence[FilePlan], reporter: Reporter) -> None:
     (first, first_bpw), *rest = sizes
     others = f" ({', '.join(f'{name} {bpw:.2f}' for name, bpw in rest)})" if rest else ""
     count = len({choice.source.name for choice, _ in unfit})
-    block = 32 if any(length % 32 for length in lengths) else 256
+    block = 32 if all(length % 32 for length in lengths) else 256
     reporter.note(
         f"The {first} file will take {first_bpw:.2f} bits per weight{others}: "
         f"rows of {listing(list(map(str, lengths)))} are not a multiple of {block}, so "
