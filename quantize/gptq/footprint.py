@@ -37,8 +37,8 @@ def _dense(network: Network, matrices: Sequence[TensorInfo]) -> list[TensorInfo]
 
 
 def _outside_layers(network: Network) -> list[TensorInfo]:
-    tensors = network.model.tensors.values()
-    ends = [t for t in tensors if network.roles[t.name] in (Role.EMBEDDING, Role.HEAD)]
+    tensors = network.model.tensors.values()  # a projector's may include those of another tower
+    ends = [t for t in tensors if network.roles.get(t.name) in (Role.EMBEDDING, Role.HEAD)]
     others = [t for stage in network.stages if not stage.prefix for t in stage.matrices]
     return list(filter(is_quantizable, [*ends, *others]))
 

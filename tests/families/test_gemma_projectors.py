@@ -91,8 +91,11 @@ def test_a_sound_has_the_same_embeddings_in_all_three(e2b, files, llama, length)
         assert np.linalg.norm(found) == pytest.approx(np.linalg.norm(expected), rel=0.01)
 
 
-def test_a_quantized_projector_keeps_audio_and_positions_in_16_bits(e2b, llama, tmp_path):
-    file = ggufkit.quantize_model(e2b, "Q8_0", tmp_path, mmproj_type="Q4_0")
+def test_a_calibrated_projector_keeps_audio_and_positions_in_16_bits(e2b, llama, tmp_path):
+    (tmp_path / "images").mkdir()
+    picture(90, 50).save(tmp_path / "images" / "waves.png")
+    calibration = ggufkit.Calibration(images=tmp_path / "images", chunks=2, chunk_size=32)
+    file = ggufkit.quantize_model(e2b, "Q4_0", tmp_path, calibrate=calibration, mmproj_type="Q4_0")
     [projector] = [other.path for other in file.other_files]
     tensors = read_model(projector).tensors
     assert tensors["v.blk.0.ffn_up.weight"].type is TensorType.Q4_0

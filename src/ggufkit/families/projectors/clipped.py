@@ -80,8 +80,7 @@ def check_shared_inputs(network: Network, reporter: Reporter) -> None:
     narrowed = []
     for group in (group for stage in network.stages for group in stage.groups if len(group) > 1):
         own = np.array([bounds(name) for name in group])
-        is_narrowed = (np.minimum.accumulate(own) < own).any(axis=1)
-        narrowed += [name for name, found in zip(group, is_narrowed, strict=True) if found]
+        narrowed += [name for index, name in enumerate(group) if (own[:index] < own[index]).any()]
     if narrowed:
         reporter.warn(
             "llama.cpp clamps in place, so these matrices get the narrower clipping bounds of another that "
