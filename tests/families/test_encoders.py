@@ -94,6 +94,22 @@ def test_nomic_bert_under_transformers_names_gives_the_same_tensors(saved, tmp_p
     assert bytes_of(convert(folder)[0]) == bytes_of(convert(saved["nomic"])[0])
 
 
+@pytest.mark.parametrize("name", ["gemma", "nomic"])
+def test_ollama_embeds_as_llama_cpp_does(name, saved, llama, ollama, tmp_path):
+    usual = {"num_hidden_layers": 6, "layer_types": [SLIDING] * 5 + [FULL]}
+    file, said = convert(
+        save_embedding_gemma(tmp_path / "model", **usual) if name == "gemma" else saved[name]
+    )
+    texts = ["the river", "The river"]
+    theirs = ollama.api("embed", {"model": ollama.create_plain(file), "input": texts})["embeddings"]
+    with llama.load(file) as model:
+        lower, capital = cosines(
+            np.vstack([model.embeddings(model.tokenize(x), True) for x in texts]), theirs
+        )
+    assert lower > 0.9999
+    assert (capital < 0.9999) == ("Ollama" in said)
+
+
 def edit_dense(**fields):
     return partial(edit_config, file="3_Dense/config.json", **fields)
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from ggufkit.format.metadata import Metadata, Value, boolean, string
+from ggufkit.format.metadata import Metadata, Value, boolean, string, u32
 from ggufkit.format.model import POOLED, Purpose
 from ggufkit.runtime.errors import GgufkitError, UsageError, listing, problems_error
 from ggufkit.runtime.limits import TOKENS
@@ -33,7 +33,7 @@ from ggufkit.vocab.llama_cpp.pre_tokenizers import (
     PRE_TOKENIZERS,
     UNSUPPORTED_PRE_TOKENIZERS,
 )
-from ggufkit.vocab.llama_cpp.special_tokens import PHI3_NAME, PHI3_REQUIRED, PHI3_UNSTRIPPED
+from ggufkit.vocab.llama_cpp.special_tokens import PHI3_NAME, PHI3_REQUIRED, PHI3_UNSTRIPPED, token_id_key
 from ggufkit.vocab.llama_cpp.tokenizer import Tokenizer
 from ggufkit.vocab.options import TYPE_NAMES, VocabOptions
 from ggufkit.vocab.readers.config import TokenizerConfig, whole_number
@@ -96,6 +96,8 @@ def vocabulary_metadata(
         metadata = prepare_for_chat(source, metadata, reporter)
     if str(config.model.get("model_type")).startswith("gemma4"):
         metadata |= _gemma4_keys(source, metadata)
+    if config.model.get("model_type") == "nomic_bert" and source.suffix_ids:
+        metadata[token_id_key("eos")] = u32(source.suffix_ids[-1])  # Ollama ends its texts by this key
     _check_parity(source, metadata, options, reporter)
     if pairs:
         metadata = with_pair_keys(source, config, metadata, pairs)

@@ -187,8 +187,8 @@ def _classifier(dense: str, output: str) -> dict[str, str]:
 
 BERT = Family(
     title="BERT",
-    limits="Uncased vocabularies only. See [Embedding models](#embedding-models)",
-    tested_on="sentence-transformers/all-MiniLM-L6-v2",
+    limits="Uncased vocabularies only. See [Embedding models and rerankers](retrieval.md)",
+    tested_on="sentence-transformers/all-MiniLM-L6-v2, cross-encoder/ms-marco-MiniLM-L6-v2",
     architecture="bert",
     model_type="bert",
     classes=("BertModel", "BertForMaskedLM", "BertForPreTraining", "BertForSequenceClassification"),

@@ -63,6 +63,7 @@ def head(m: Ops, x: Tensor) -> Tensor:
 
 EMBEDDING_GEMMA = gemma.GEMMA3.variant(
     title="EmbeddingGemma",
+    limits="No SWA if no layer has full attention",
     architecture="gemma-embedding",
     other_model_types=(),
     classes=("Gemma3TextModel", "Gemma3ForCausalLM"),

@@ -101,7 +101,8 @@ def embed(m: Ops, ids: Tensor) -> Tensor:
 @step("attn_qkv", "attn_output", residual=True)
 def attention(m: Ops, x: Tensor) -> Tensor:
     q, k, v = m.qkv(m.layer_norm("attn_norm", x) if m.has("attn_norm") else x)
-    return x + m.linear("attn_output", m.attend(*m.rope("neox", q, k), v, causal=False))
+    q, k = m.rope("neox", q, k)
+    return x + m.linear("attn_output", m.attend(q, k, v, causal=False))
 
 
 @step("ffn_up", "ffn_down", residual=True)
@@ -128,6 +129,8 @@ def head(m: Ops, x: Tensor) -> Tensor:
 
 MODERNBERT = Family(
     title="ModernBERT",
+    limits="No biases or RoPE scaling. A reranker must pool by the mean",
+    tested_on="answerdotai/ModernBERT-base",
     architecture="modern-bert",
     model_type="modernbert",
     classes=("ModernBertModel", "ModernBertForMaskedLM", "ModernBertForSequenceClassification"),

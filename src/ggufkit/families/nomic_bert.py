@@ -121,7 +121,8 @@ def embed(m: Ops, ids: Tensor) -> Tensor:
 @step("attn_qkv", "attn_output")
 def attention(m: Ops, x: Tensor) -> Tensor:
     q, k, v = m.qkv(x)
-    mixed = m.attend(*m.rope("neox", q, k), v, causal=False)
+    q, k = m.rope("neox", q, k)
+    mixed = m.attend(q, k, v, causal=False)
     return m.layer_norm("attn_output_norm", x + m.linear("attn_output", mixed))
 
 
@@ -137,6 +138,7 @@ def head(m: Ops, x: Tensor) -> Tensor:
 
 NOMIC_BERT = Family(
     title="nomic-bert",
+    limits="Not the MoE model, nomic-embed-text-v2",
     architecture="nomic-bert",
     model_type="nomic_bert",
     classes=("NomicBertModel", "NomicBertForMaskedLM", "NomicBertForPreTraining"),

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from gguf import PoolingType
 
-from ggufkit.engine.hparams import Hparams, slides_in_period, yarn_mscale
+from ggufkit.engine.hparams import PERIOD_KEY, Hparams, slides_in_period, yarn_mscale
 from ggufkit.runtime.progress import Reporter
 
 MSCALE, MSCALE_ALL_DIM = "rope.scaling.mscale", "rope.scaling.mscale_all_dim"
@@ -92,7 +92,20 @@ _NO_EMBEDDINGS = (
     "gemma3",
     "gemma4",
     "lfm2",
+    "modern-bert",
 )
+
+
+def _nomic_bert(hparams: Hparams) -> Iterator[str]:
+    yield "does not lowercase a text for nomic-bert, so words with capitals become other tokens"
+
+
+def _embedding_gemma(hparams: Hparams) -> Iterator[str]:
+    if hparams.count(PERIOD_KEY, 6) != 6:
+        yield "gives full attention to one layer in 6, whatever layer_types says, and aborts without one"
+
+
+_ENCODERS = {"nomic-bert": _nomic_bert, "gemma-embedding": _embedding_gemma}
 
 
 def _decoder_embeddings(hparams: Hparams) -> Iterator[str]:
@@ -111,7 +124,7 @@ def warn_of_ollama(hparams: Hparams, reporter: Reporter) -> None:
         if architecture in _NO_EMBEDDINGS:
             reporter.note(f"Ollama 0.24 cannot run a {architecture} embedding model. llama.cpp can.")
             return
-        differences = _decoder_embeddings
+        differences = _ENCODERS.get(architecture, _decoder_embeddings)
     if differences and (found := list(differences(hparams))):
         reporter.warn(
             f"Ollama 0.24 {', and '.join(found)}, and no key changes that. "
