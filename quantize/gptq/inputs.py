@@ -78,7 +78,7 @@ class LayerInputs:
                 weights = self._weights[_REFERENCE]
                 matrix = weights.derived(name, lambda: LowPrecision.of(weights.matrix(name), device))
                 error = LowPrecision.of(error, device).matmul(matrix)
-                error += tokens.unpad(reference[HIDDEN] - quantized[HIDDEN])
+                error += tokens.unpad(reference[HIDDEN] - quantized[HIDDEN]) / stage.hparams.residual_scale
                 self._activations.put(f"input {index}", {HIDDEN: y.bfloat16()})
             factors = clipping(norms(error, device), _LONGEST).minimum(clipping(norms(y, device), _LONGEST))
             factors = factors.masked_fill(tokens.unpad(tokens.positions) == 0, first_token**0.5)
@@ -107,7 +107,8 @@ class LayerInputs:
             output = Matmuls(self.weights).linear(name, None, y, tokens)
             bias = name.removesuffix("weight") + "bias"
             output = tokens.pad(output + self.weights.get(bias) if bias in self.weights else output)
-            self._activations.put(f"{_QUANTIZED} {index}", before | {HIDDEN: before[HIDDEN] + output}, before)
+            after = before[HIDDEN].add(output, alpha=stage.hparams.residual_scale)
+            self._activations.put(f"{_QUANTIZED} {index}", before | {HIDDEN: after}, before)
             self._activations.put(f"input {index}", {})
 
         list(self._each_batch(finish if self._has_last_input else partial(run, _QUANTIZED)))

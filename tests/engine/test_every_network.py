@@ -81,6 +81,7 @@ def test_steps_do_what_they_declare(network):
         if used and stage.prefix and network.roles[last := used[-1]] is not Role.EXPERTS:
             output, bias = inputs[last] @ weights.matrix(last).T, last.replace(".weight", ".bias")
             output += weights.get(bias) if bias in weights else 0
+            output *= stage.hparams.residual_scale
             is_residual = torch.allclose(before[HIDDEN] + output, after[HIDDEN], atol=1e-4)
         assert stage.step.residual == is_residual, stage.groups
 

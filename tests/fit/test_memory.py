@@ -59,7 +59,7 @@ def test_each_cache_type(llama, tmp_path, cache_type):
 @pytest.mark.parametrize("architecture", PLAIN_ARCHITECTURES)
 def test_architectures_beyond_the_families(llama, tmp_path, architecture):
     """With a window among the keys, which none of them may apply."""
-    config = CONFIGS[{"hunyuan-dense": "qwen3", "granitemoe": "mixtral"}.get(architecture, "llama")]
+    config = CONFIGS[{"hunyuan-dense": "qwen3"}.get(architecture, "llama")]
     keys = {"attention.sliding_window": u32(128), "logit_scale": f32(8)}
     model = shaped_model(config | {"tie_word_embeddings": architecture == "gemma"})
     file = save_sparse(tmp_path / "m.gguf", renamed(model, architecture, keys))

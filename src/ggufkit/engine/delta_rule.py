@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-_BLOCK = 64
+BLOCK = 64
 _NORM_EPSILON = 1e-6
 # A decay below this counts as zero: products of smaller ones are subnormal, and many times slower.
 _LEAST_LOG_DECAY = -30.0
@@ -38,10 +38,10 @@ def gated_delta_rule(
     state = v.new_zeros(len(v), v.shape[2], head_dim, v.shape[3]) if past is None else past
     inputs, outputs = (q * head_dim**-0.5, k, v, log_decay[..., None], beta[..., None]), []
     for queries, keys, values, decays, betas in zip(
-        *(x.transpose(1, 2).split(_BLOCK, dim=2) for x in inputs), strict=True
+        *(x.transpose(1, 2).split(BLOCK, dim=2) for x in inputs), strict=True
     ):
         elapsed = decays.to(sum_type).cumsum(2)
-        since_start, between = _decay(elapsed), _decay(elapsed - elapsed.mT).tril()
+        since_start, between = decay(elapsed), decay(elapsed - elapsed.mT).tril()
         corrections = torch.linalg.solve_triangular(
             betas * between * (keys @ keys.mT),
             betas * (values - since_start * (keys @ state)),
@@ -57,5 +57,5 @@ def _l2_norm(x: Tensor) -> Tensor:
     return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + _NORM_EPSILON)
 
 
-def _decay(logarithm: Tensor) -> Tensor:
+def decay(logarithm: Tensor) -> Tensor:
     return logarithm.float().clamp(_LEAST_LOG_DECAY, 0).exp() * (logarithm > _LEAST_LOG_DECAY)

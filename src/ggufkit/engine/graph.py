@@ -45,8 +45,8 @@ def step(
     """Declares a step. Each string names the matrices that share an input, in the order of their use.
 
     A model may lack some, and a router may stand anywhere. `residual` says that the step returns its input
-    plus the last matrix's product. `eager_attention` says that it needs the attention scores, which fused
-    kernels never hold.
+    plus the last matrix's product, times the model's `residual_scale`. `eager_attention` says that it needs
+    the attention scores, which fused kernels never hold.
     """
     return lambda forward: Step(forward, shared_inputs, residual, eager_attention)
 

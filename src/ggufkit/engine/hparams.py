@@ -69,6 +69,7 @@ class Hparams:
     experts = count_key("expert_count", 0)
     experts_used = count_key("expert_used_count")
     logit_softcap = 0.0  # which means none
+    residual_scale = 1.0  # of what each residual step adds
     has_bidirectional_images = False  # an image's tokens attend to all of each other
     # What llama.cpp takes for a sliding window's keys where they are absent. With no period, no layer slides.
     default_period: int | None = None

@@ -17,6 +17,7 @@ from ggufkit.engine.image_ops import ImageOps
 from ggufkit.engine.matmuls import Matmuls
 from ggufkit.engine.network import Stage
 from ggufkit.engine.rope import RopeType, rotate, rotations
+from ggufkit.engine.ssm_scan import ssm_scan
 from ggufkit.engine.weights import Weights
 
 
@@ -74,6 +75,10 @@ class Ops:
 
     def add_bias(self, name: str, x: Tensor) -> Tensor:
         return x + self.tensor(name, ".bias") if self.has(name, ".bias") else x
+
+    def add_residual(self, x: Tensor, output: Tensor) -> Tensor:
+        """For the steps of a family that may scale what they add."""
+        return x.add(output, alpha=self.hparams.residual_scale)
 
     def linear(self, name: str, x: Tensor) -> Tensor:
         rows = self.matmuls.linear(
@@ -200,9 +205,16 @@ class Ops:
 
     def gated_delta_rule(self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
         """Padding comes first and has keys of zero, so it leaves the state empty."""
+        return self._recurrent(gated_delta_rule, q, k, v, log_decay, beta)
+
+    def ssm_scan(self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+        """Padding gets time steps of zero, so it leaves the state empty."""
+        return self._recurrent(ssm_scan, x, dt * (self.tokens.positions != PADDING)[..., None], a, b, c)
+
+    def _recurrent(self, scan: Callable[..., tuple[Tensor, Tensor]], *inputs: Tensor) -> Tensor:
         key = f"state.{self.hparams.layer}"
         past = self.carried[key] if self.tokens.has_past else None
-        output, state = gated_delta_rule(q, k, v, log_decay, beta, past, self.weights.device.widest_float)
+        output, state = scan(*inputs, past, self.weights.device.widest_float)
         if self.batch.use_cache:
             self.carried[key] = state
         return output

@@ -12,7 +12,7 @@ from ggufkit.runtime.errors import GgufkitError, UsageError
 # Not among the families, but known to cache every token in every layer. The keys cannot tell:
 # llama.cpp fixes windows and recurrent layers in the code of each architecture.
 PLAIN_ARCHITECTURES = (
-    *("ernie4_5", "exaone", "gemma", "granite", "granitemoe", "hunyuan-dense", "internlm2", "minicpm"),
+    *("ernie4_5", "exaone", "gemma", "hunyuan-dense", "internlm2", "minicpm"),
     "smollm3",
 )
 CONTEXT_STEP = 256  # llama.cpp rounds the length of every cache up to this

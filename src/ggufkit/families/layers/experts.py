@@ -45,6 +45,15 @@ def expert_weights(*blocks: str) -> Table:
     }
 
 
+def ungated_expert_weights(block: str, size: str) -> Table:
+    """For experts of two matrices. `size` is that of their inputs and outputs."""
+    up, down = (_experts((block,), name, name) for name in ("up_proj", "down_proj"))
+    return {
+        "blk.{n}.ffn_up_exps.weight": Experts(up, f"{size} expert_size experts"),
+        "blk.{n}.ffn_down_exps.weight": Experts(down, f"expert_size {size} experts"),
+    }
+
+
 class FusableHparams(Hparams):
     """For the families whose files may hold each expert's gate and up as one matrix."""
 

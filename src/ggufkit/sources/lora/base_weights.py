@@ -16,7 +16,7 @@ from ggufkit.sources.weights.quantization import from_mxfp4
 
 # An adapter names modules as transformers holds them in memory, which is not always as it saves them.
 _PREFIXES = re.compile(
-    r"^((model|transformer|language_model|text_model|bert|roberta|auto_model)\.)+|vision_model\."
+    r"^((model|transformer|backbone|language_model|text_model|bert|roberta|auto_model)\.)+|vision_model\."
 )
 _MIXTRAL_EXPERT = re.compile(r"(\.experts\.\d+\.)(w[123])\b")
 _CACHED_FACTORS = 8
@@ -24,7 +24,7 @@ OTHER_BASE = "Check that the base is the model that the adapter was trained on. 
 
 
 def short_name(name: str) -> str:
-    name = _MIXTRAL_EXPERT.sub(lambda old: old[1] + experts.PROJECTIONS[old[2]], name)
+    name = _MIXTRAL_EXPERT.sub(lambda old: old[1] + experts.PROJECTIONS[old[2]], experts.current_name(name))
     return _PREFIXES.sub("", name).replace(".block_sparse_moe.", ".mlp.")
 
 
@@ -34,6 +34,7 @@ class BaseWeights:
     def __init__(self, adapter: Adapter, tensors: dict[str, Tensor], config: Config) -> None:
         self.adapter, self.config = adapter, config
         self.is_gpt_oss = experts.is_gpt_oss(config)
+        self.fused = experts.fused_parameters(config)
         self.tensors = dict(tensors)
         self._names = {short_name(name): name for name in tensors}
         # Each range of rows needs all of lora_A and lora_B, and all factors together may be gigabytes.
@@ -49,7 +50,7 @@ class BaseWeights:
 
     def unfuse_experts(self, block: str, projection: str) -> None:
         """Gives each of a block's experts its own matrix, if the base fuses them."""
-        fused, tensors = experts.fused_name(projection), self.tensors
+        fused, tensors = experts.fused_name(projection, self.fused), self.tensors
         name = self.find(f"{block}.experts.{fused}") or self.find(f"{block}.experts.{fused}_blocks") or ""
         name, stored_block = name.removesuffix("_blocks"), name.rpartition(".experts.")[0]
         if f"{name}_blocks" in tensors and f"{name}_scales" in tensors:

@@ -117,20 +117,21 @@ def _single_experts(base: BaseWeights, form: re.Match[str], roles: Roles, count:
         shapes = described(*roles.values())
         raise base.adapter.error(f"has {shapes}, and its base has {count:,} experts there", OTHER_BASE)
     projection = PROJECTIONS.get(form["projection"], form["projection"])
-    name = f"{form['block']}.experts.{fused_name(projection)}"
+    fused = fused_name(projection, base.fused)
+    name = f"{form['block']}.experts.{fused}"
     for expert in range(count) if form.re is STACKED else [int(form["expert"])]:
         a, b = (
             t.part(expert % t.matrix_count) if form.re is STACKED else t for t in (roles["A"], roles["B"])
         )
         for part, own_b in split_gate_up(projection, b).items():
-            outputs, height = _rows_of_part(part, own_b.row_count, base.is_gpt_oss)
+            outputs, height = _rows_of_part(part, fused, own_b.row_count, base.is_gpt_oss)
             term = _term(base, form.string, a, own_b, outputs)
             yield Update(name, a.row_length, height, (count,)), expert, term
 
 
-def _rows_of_part(part: str, size: int, is_interleaved: bool) -> tuple[range, int]:
+def _rows_of_part(part: str, fused: str, size: int, is_interleaved: bool) -> tuple[range, int]:
     """A projection's rows in its fused parameter, and how many that has."""
-    if part == "down_proj":
+    if part == fused:
         return range(size), size
     half = int(part == "up_proj")
     return range(half, 2 * size, 2) if is_interleaved else range(half * size, (half + 1) * size), 2 * size
@@ -148,7 +149,8 @@ def _fused_experts(base: BaseWeights, wrapper: str, roles: Roles, hidden_size: i
     if a.row_length == b.row_count:
         flipped = is_input_first(base) != base.is_gpt_oss
     else:
-        flipped = (b.row_count if name.endswith(".down_proj") else a.row_length) != hidden_size
+        outer = base.config.count("moe_latent_size", hidden_size)
+        flipped = (b.row_count if name.endswith(".down_proj") else a.row_length) != outer
     inputs, outputs = (b.row_count, a.row_length) if flipped else (a.row_length, b.row_count)
     for expert in range(count):
         factors = partial(expert_factors, base, roles, expert, count, flipped)

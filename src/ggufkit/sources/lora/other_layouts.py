@@ -13,7 +13,7 @@ from ggufkit.sources.lora.adapter import Roles
 from ggufkit.sources.lora.base_weights import OTHER_BASE, BaseWeights
 from ggufkit.sources.lora.updates import LowRank, with_low_rank
 from ggufkit.sources.weights.dtypes import described
-from ggufkit.sources.weights.experts import FUSED, LISTED, SEPARATE, STACKED, expert_name, split_gate_up
+from ggufkit.sources.weights.experts import LISTED, SEPARATE, STACKED, expert_name, split_gate_up
 
 # Tinker trains the three parts of Qwen3.5's in_proj_qkv separately.
 QKV_PART = re.compile(r"(?P<start>.+\.in_proj_)(?P<part>[qkv])")
@@ -85,8 +85,10 @@ def merge_experts(base: BaseWeights, wrapper: str, roles: Roles) -> None:
     if base.find(f"{name}_blocks"):  # MXFP4 cannot hold an update
         base.unfuse_experts(block, parameter)
         base.fuse_gpt_oss()
-    separate = range(0 if base.find(name) else base.expert_count(block, FUSED[parameter][0]))
-    experts = [[base.get(f"{expert_name(block, n, p)}.weight") for p in FUSED[parameter]] for n in separate]
+    separate = range(0 if base.find(name) else base.expert_count(block, base.fused[parameter][0]))
+    experts = [
+        [base.get(f"{expert_name(block, n, p)}.weight") for p in base.fused[parameter]] for n in separate
+    ]
     first = experts[0][0] if experts else base.get(name)
     expert_count = len(experts) or first.matrix_count
     height = sum(part.row_count for part in experts[0]) if experts else first.row_count // expert_count
@@ -125,7 +127,7 @@ def expert_factors(
 def wrapped_parameter(base: BaseWeights, wrapper: str, roles: Roles) -> str:
     """The tensors do not name their parameter. PEFT wraps them in order, so the last is outermost."""
     adapter, module, depth = base.adapter, wrapper.replace(_WRAPPED, ""), wrapper.count(_WRAPPED)
-    targeted = [name for name in FUSED if adapter.config.targets_parameter(f"{module}.{name}")]
+    targeted = [name for name in base.fused if adapter.config.targets_parameter(f"{module}.{name}")]
     wrappers = sum(name.replace(_WRAPPED, "") == module for name in adapter.weights.modules)
     if len(targeted) != wrappers or depth >= wrappers or roles.keys() != {"A", "B"}:
         raise adapter.error(f"has tensors for {module} that target_parameters does not account for")

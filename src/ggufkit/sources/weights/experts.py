@@ -4,7 +4,7 @@ The families read a separate gate, up and down projection for each expert, excep
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -26,12 +26,19 @@ Tensors = dict[str, Tensor]
 
 PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}  # by Mixtral's and Tinker's names
 FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}  # in transformers' order
+_UNGATED = {"up_proj": ("up_proj",), "down_proj": ("down_proj",)}
 # MLX and Tinker stack each projection, and Unsloth lists gpt-oss's experts as linear layers.
 STACKED = re.compile(
     r"(?P<block>.+?)\.(switch_mlp|experts\.switch_glu|experts)\.(?P<projection>(gate|up|down)_proj|w[123])"
 )
 LISTED = re.compile(r"(?P<block>.+)\.experts\.(?P<projection>gate_up_proj|down_proj)s\.(?P<expert>\d+)")
 SEPARATE = re.compile(r"(?P<block>.+)\.experts\.(?P<expert>\d+)\.(?P<projection>(gate|up|down)_proj|w[123])")
+_RENAMED = {
+    ".router.linear.": ".router.",  # Unsloth's name for gpt-oss's
+    ".router.layer.": ".router.",  # Granite's, as it is published
+    ".block_sparse_moe.input_linear.weight": ".block_sparse_moe.experts.gate_up_proj",
+    ".block_sparse_moe.output_linear.weight": ".block_sparse_moe.experts.down_proj",
+}
 _STACKED_DIMENSIONS = {"weight": 3, "bias": 2}
 
 
@@ -43,9 +50,20 @@ def expert_name(block: str, expert: int | str, projection: str) -> str:
     return f"{block}.experts.{expert}.{PROJECTIONS.get(projection, projection)}"
 
 
-def fused_name(projection: str) -> str:
+def fused_parameters(config: Config) -> dict[str, tuple[str, ...]]:
+    """Each with its projections. Nemotron-H's experts have no gate."""
+    return _UNGATED if config.text("model_type", "") == "nemotron_h" else FUSED
+
+
+def fused_name(projection: str, parameters: Iterable[str] = FUSED) -> str:
     """The fused parameter that holds this projection."""
-    return "down_proj" if PROJECTIONS.get(projection, projection) == "down_proj" else "gate_up_proj"
+    first, last = parameters
+    return last if PROJECTIONS.get(projection, projection) == last else first
+
+
+def current_name(name: str) -> str:
+    """As transformers 5 holds it in memory."""
+    return next((name.replace(old, new) for old, new in _RENAMED.items() if old in name), name)
 
 
 def in_transformers_layout(tensors: Tensors, config: Config) -> Tensors:
@@ -85,7 +103,7 @@ def _unstacked(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
         for projection, part in split_gate_up(listed["projection"], tensor).items():
             yield f"{expert_name(listed['block'], listed['expert'], projection)}.{kind}", part
     else:
-        yield name.replace(".router.linear.", ".router."), tensor  # Unsloth's name for it
+        yield current_name(name), tensor
 
 
 def split_gate_up(projection: str, tensor: Tensor, is_interleaved: bool = True) -> dict[str, Tensor]:

@@ -7,7 +7,13 @@ from ggufkit.format.model import Bytes, Tensor
 from ggufkit.format.views import computed, transposed
 from ggufkit.sources.config import Config
 
-_CONVOLUTION = (".linear_attn.conv1d.weight", ".conv.conv.weight")  # Qwen3.5's and LFM2's
+# Qwen3.5's, LFM2's, Granite's and Nemotron-H's.
+_CONVOLUTION = (
+    ".linear_attn.conv1d.weight",
+    ".conv.conv.weight",
+    ".mamba.conv1d.weight",
+    ".mixer.conv1d.weight",
+)
 # transformers stores these norms' weights minus one. The norm within linear attention is not among them.
 _SHIFTED_NORM = re.compile(
     r"((model|language_model)\.)*"
@@ -34,15 +40,13 @@ def from_mlx(tensors: dict[str, Tensor], config: Config) -> dict[str, Tensor]:
     model_type = config.text("model_type", "")
     if model_type.startswith("qwen3_5"):
         return {name: _from_mlx_qwen3_5(name, tensor) for name, tensor in tensors.items()}
-    if model_type.startswith("lfm2"):
-        return {name: _channels_first(name, tensor) for name, tensor in tensors.items()}
     if model_type == "gpt2":
         renamed = {re.sub(r"^model\.", "transformer.", name): tensor for name, tensor in tensors.items()}
         return {
             name: replace(transposed(tensor) if _CONV1D.fullmatch(name) else tensor, name=name)
             for name, tensor in renamed.items()
         }
-    return tensors
+    return {name: _channels_first(name, tensor) for name, tensor in tensors.items()}
 
 
 def _from_mlx_qwen3_5(name: str, tensor: Tensor) -> Tensor:
