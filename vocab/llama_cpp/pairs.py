@@ -1,8 +1,12 @@
 """A query and a document as llama-server joins them for a reranker."""
 
+from typing import TYPE_CHECKING
+
 from ggufkit.format.metadata import Metadata
 from ggufkit.vocab.llama_cpp.special_tokens import token_id_key
-from ggufkit.vocab.llama_cpp.tokenizer import Tokenizer
+
+if TYPE_CHECKING:  # the families name these keys, and load no tokenizers
+    from ggufkit.vocab.llama_cpp.tokenizer import Tokenizer
 
 RERANK_TEMPLATE_KEY = "tokenizer.chat_template.rerank"
 QUERY, DOCUMENT = "{query}", "{document}"  # in that template, which is not Jinja
@@ -20,7 +24,7 @@ def filled(template: str, query: str, document: str) -> str:
     return template.replace(QUERY, query).replace(DOCUMENT, document)
 
 
-def encode_pair(tokenizer: Tokenizer, query: str, document: str, keys: Metadata | None = None) -> list[int]:
+def encode_pair(tokenizer: "Tokenizer", query: str, document: str, keys: Metadata | None = None) -> list[int]:
     """By the rerank template, or as BOS, the query, EOS, SEP, the document and EOS, if the keys add them.
 
     `keys` are those of another file with the same tokens.

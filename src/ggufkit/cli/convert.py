@@ -86,4 +86,4 @@ def convert(
             force=force,
             on_event=on_event,
         )
-    report_model(result, as_json)
+    report_model(result, dry_run, as_json)

@@ -1,12 +1,15 @@
 """`gguf inspect`."""
 
+from collections.abc import Iterator
 from itertools import islice
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 import ggufkit
 from ggufkit.cli import options
+from ggufkit.cli.inspect_parts import part_rows
 from ggufkit.cli.options import option
 from ggufkit.cli.report import PURPOSE_NOTES, shape_text, size_text
 from ggufkit.cli.terminal import columns, show, show_json, showing_events
@@ -15,7 +18,7 @@ from ggufkit.runtime.units import human_count, human_size, plural
 if TYPE_CHECKING:
     from ggufkit.pipeline.results import KeyInfo
 
-_FILE_HELP = "A GGUF model (a path or owner/repo:TYPE) or an importance matrix."
+_FILE_HELP = "A GGUF file (a path or owner/repo:TYPE) or an importance matrix."
 _SHOWN_ITEMS = 4
 _SHOWN_CHARACTERS = 60
 _VOCABULARIES = {"llama": "SentencePiece", "gpt2": "BPE", "t5": "Unigram", "bert": "WordPiece"}
@@ -85,11 +88,14 @@ def _phrases(values: dict[str, Any], **templates: str) -> str:
 
 def _model_rows(summary: dict[str, Any]) -> list[tuple[str, str]]:
     shards = f" in {summary['shards']} shards" if summary["shards"] > 1 else ""
-    architecture = _phrases(summary, architecture="{}", layers="{} layers", context_length="context of {}")
+    sizes = {"layers": "{} layers", "context_length": "context of {}"}
+    # A draft and an adapter have their model's keys, and not its layers.
+    architecture = _phrases(summary, architecture="{}", **({} if summary["belongs_to"] else sizes))
     rows = [
         ("Name", _phrases(summary, name="{}")),
         ("Architecture", architecture),
         ("Use", PURPOSE_NOTES.get(summary["purpose"], "")),
+        *part_rows(summary),
         ("Parameters", human_count(summary["parameters"])),
         ("Size", f"{size_text(summary['size'])}{shards}"),
         ("Type", _phrases(summary, file_type="{}", bits_per_weight="{:.2f} bits per weight")),
@@ -163,10 +169,12 @@ def _mebibytes(size: int) -> str:
 
 def _fit_lines(fit: dict[str, Any]) -> list[str]:
     weights = ("Weights", fit["weights_on_card"], f"and {_mebibytes(fit['weights_on_cpu'])} on the CPU")
+    projector = fit["projector"]
     if fit["unknown"]:
         rows = [(weights[0], _mebibytes(weights[1]), weights[2]), ("KV cache", "unknown", fit["unknown"])]
         hint = "  llama.cpp's own `llama-fit-params -m FILE -c N -fitp on` estimates any model that it runs."
-        return ["Estimated memory, with every layer on one GPU", *columns(rows, right=[1]), hint]
+        last = ["  The files beside it are not counted."] * bool(projector or fit["not_counted"]) + [hint]
+        return ["Estimated memory, with every layer on one GPU", *columns(rows, right=[1]), *last]
     slots = plural(fit["slots"], "slot")
     attention = f"estimate, {'with' if fit['flash_attention'] else 'without'} flash attention"
     parts = [
@@ -174,13 +182,32 @@ def _fit_lines(fit: dict[str, Any]) -> list[str]:
         ("KV cache", fit["kv_cache"], f"{fit['cache_type']}, {slots}"),
         ("Recurrent state", fit["recurrent_state"], f"f32, {slots}"),
         ("Compute buffer", fit["compute_buffer"], attention),
+        *(_projector_rows(projector) if projector else ()),
         ("Total", fit["total"], f"estimate, {human_size(fit['total'])}"),
     ]
     return [
         f"Estimated memory for {plural(fit['context'], 'token')}, with every layer on one GPU",
         *columns([(name, _mebibytes(size), remark) for name, size, remark in parts if size], right=[1]),
+        *(f"  {line}" for line in _not_counted(fit)),
         *(_vram_lines(fit) if fit["vram"] else ()),
     ]
+
+
+def _projector_rows(projector: dict[str, Any]) -> list[tuple[str, int, str]]:
+    return [
+        ("Projector", projector["weights"], PurePath(projector["path"]).name),
+        ("Its compute buffer", projector["compute_buffer"] or 0, "estimate, for the largest image"),
+    ]
+
+
+def _not_counted(fit: dict[str, Any]) -> Iterator[str]:
+    if not fit["projector"] and not fit["not_counted"]:
+        yield "No projector or draft is counted: none of this model is beside the file."
+    if fit["projector"] and fit["projector"]["compute_buffer"] is None:
+        yield "The projector's compute buffer is not known, and is not counted."
+    for file in fit["not_counted"]:
+        name, size = PurePath(file["path"]).name, _mebibytes(file["size"])
+        yield f"The draft {name} is optional and not counted. It adds up to {size}, and its own buffers."
 
 
 def _vram_lines(fit: dict[str, Any]) -> list[str]:

@@ -163,7 +163,7 @@ def quantize(
             result = ggufkit.quantize_model(
                 model, file_type, output, save_plan=save_plan, on_event=on_event, **shared
             )
-        report_model(result, as_json)
+        report_model(result, dry_run, as_json)
         return
     if save_plan:
         raise UsageError("--save-plan cannot be used with a list of types or with --card.")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import glob
 import os
-import re
 import shlex
 from collections import Counter
 from collections.abc import Sequence
@@ -22,8 +21,14 @@ PURPOSE_NOTES = {
     "llama-cli, llama-server and bindings that never run the encoder "
     'give nonsense, or fail with "call llama_encode() first".',
     "embedding": "This is an embedding model: run it with llama-embedding, or llama-server --embeddings.",
+    "reranker": "This is a reranker: it scores how well a document answers a query, and cannot generate. "
+    "Run it with llama-server --reranking.",
+    "projector": "This is a projector (mmproj): it gives a text model its images or sounds. "
+    "Pass it to llama-server with --mmproj.",
+    "draft": "This is a draft: a text model's multi-token prediction (MTP) layer, which does not run alone. "
+    "Pass it to llama-server with -md and --spec-type draft-mtp.",
+    "adapter": "This is a LoRA adapter, which runs only with its base. Pass it to llama-server with --lora.",
 }
-_T5_PROMPT = "translate English to German: The house is big."
 
 
 def shape_text(shape: tuple[int, ...]) -> str:
@@ -32,10 +37,10 @@ def shape_text(shape: tuple[int, ...]) -> str:
 
 def shell_path(path: Path | str) -> str:
     """A path as one word of a command, which no program takes for an option."""
-    return _shell_word(f"./{path}" if str(path).startswith("-") else str(path))
+    return shell_word(f"./{path}" if str(path).startswith("-") else str(path))
 
 
-def _shell_word(text: str) -> str:
+def shell_word(text: str) -> str:
     """Windows' shells know only double quotes, which none of its file names can hold."""
     return f'"{text}"' if os.name == "nt" else shlex.quote(text)
 
@@ -67,17 +72,22 @@ def _check_lines(result: ModelFile) -> list[str]:
     return [f"  {check.metric} on {check.text} text: {check.measured:.3g}{beside}"]
 
 
-def report_model(result: ModelFile, as_json: bool) -> None:
+def _tensor_table(file: ModelFile) -> list[str]:
+    rows = [
+        (t.name, shape_text(t.shape), t.source_type, t.type, human_size(t.size), t.reason)
+        for t in file.tensors
+    ]
+    return columns([("tensor", "shape", "from", "to", "size", "reason"), *rows], right=[4], indent="")
+
+
+def report_model(result: ModelFile, dry_run: bool, as_json: bool) -> None:
     if as_json:
         show_json(result)
         return
-    if not result.written and result.tensors:
-        rows = [
-            (t.name, shape_text(t.shape), t.source_type, t.type, human_size(t.size), t.reason)
-            for t in result.tensors
-        ]
-        show(*columns([("tensor", "shape", "from", "to", "size", "reason"), *rows], right=[4], indent=""), "")
-    verb, size = "Wrote" if result.written else "Would write", size_text(result.size)
+    if dry_run and result.tensors:
+        for file in (result, *result.other_files):
+            show(*_tensor_table(file), "")
+    verb, size = _verb(result, dry_run), size_text(result.size)
     if len(result.shards) > 1:
         show(f"{verb} {len(result.shards):,} shards", *shard_lines(result.shards))
     else:
@@ -94,7 +104,10 @@ def report_model(result: ModelFile, as_json: bool) -> None:
         *estimate_lines(result.estimate),
         *_check_lines(result),
     )
-    if result.written:
+    rows = _other_rows([result], dry_run)
+    for other, (state, path, size) in zip(result.other_files, rows, strict=True):
+        show(f"{state} {path}", f"  {size}, the {other.purpose}, {other.bits_per_weight:.2f} bits per weight")
+    if not dry_run:
         show(*_ways_to_run(result))
 
 
@@ -106,6 +119,7 @@ def report_batch(batch: Batch, dry_run: bool, as_json: bool) -> None:
     for file in batch.files:
         state = "Finished already" if file.path in batch.skipped else verb
         rows += [(state, str(shard.path), size_text(shard.size)) for shard in file.shards]
+    rows += _other_rows(batch.files, dry_run)
     show(*columns(rows, right=[2], indent=""), *estimate_lines(batch.estimate))
     if batch.imatrix:
         show(f"Importance matrix: {batch.imatrix}")
@@ -115,35 +129,23 @@ def report_batch(batch: Batch, dry_run: bool, as_json: bool) -> None:
         show(*_ways_to_run(sorted(batch.files, key=lambda file: file.size)[(len(batch.files) - 1) // 2]))
     if batch.card and batch.uploads:
         # Each file is named, because the folder may hold private ones, or files of older weights.
-        names = (f"--include {_shell_word(glob.escape(path.name))}" for path in batch.uploads)
+        names = (f"--include {shell_word(glob.escape(path.name))}" for path in batch.uploads)
         upload = f"hf upload USER/REPOSITORY {shell_path(batch.card.parent)} . {' '.join(names)}"
         show("", "Read the card, then publish this run's files:", f"  {upload}")
 
 
+def _other_rows(files: Sequence[ModelFile], dry_run: bool) -> list[tuple[str, str, str]]:
+    """A projector serves several models, and is listed once."""
+    others = {other.path: other for file in files for other in file.other_files}.values()
+    return [(_verb(other, dry_run), str(other.path), size_text(other.size)) for other in others]
+
+
+def _verb(file: ModelFile, dry_run: bool) -> str:
+    """The same projector or draft may be there already."""
+    return "Would write" if dry_run else "Wrote" if file.written else "Kept"
+
+
 def _ways_to_run(result: ModelFile) -> list[str]:
-    file = shell_path(result.path)
-    if result.purpose == "encoder-decoder":
-        return [
-            "",
-            PURPOSE_NOTES[result.purpose],
-            f"  llama-completion -m {file} --temp 0 -p {_shell_word(_T5_PROMPT)}",
-        ]
-    name = re.sub(r"[^a-z0-9_.]+", "-", result.path.stem.lower()).strip("-._")[:80] or "model"
-    server, prompt = f"llama-server -m {file}", ""
-    if result.purpose == "embedding":
-        prompt = f" {_shell_word('Hello world')}"
-        command, server = f"llama-embedding -m {file} -p{prompt}", f"{server} --embeddings"
-    elif result.has_chat_template:
-        command = f"llama-cli -m {file}"
-    else:
-        command = f"llama-completion -m {file} -n 64 -p {_shell_word('Once upon a time')}"
-    in_llama_cpp = ["", "Run it in llama.cpp:", f"  {command}", f"  {server}"]
-    if len(result.shards) > 1:
-        return [*in_llama_cpp, "For Ollama, or another program that needs one file:", f"  gguf merge {file}"]
-    return [
-        *in_llama_cpp,
-        "or in Ollama:",
-        f"  gguf modelfile {file} -o {name}.Modelfile",
-        f"  ollama create {name} -f {name}.Modelfile",
-        f"  ollama run {name}{prompt}",
-    ]
+    from ggufkit.cli.running import ways_to_run  # imports numpy
+
+    return ways_to_run(result)

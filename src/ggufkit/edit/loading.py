@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ggufkit.edit.key_types import standard_keys
 from ggufkit.families import known_family
+from ggufkit.families.projectors.loading import key_problems, tower_problems
 from ggufkit.format.metadata import Metadata, ValueType
 from ggufkit.format.model import Model
 from ggufkit.format.rules import is_language_model, model_problems
@@ -43,6 +44,9 @@ def require_loadable(before: Model, after: Model, allow_unchecked: bool, hint: s
 
 
 def _further_problems(model: Model) -> Iterator[str]:
+    if model.purpose == "projector":
+        yield from key_problems(model) or tower_problems(model)
+        return
     yield from _tensor_problems(model)
     for check in (_hparam_problems, _token_problems):
         try:

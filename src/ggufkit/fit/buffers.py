@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ggufkit.engine.hparams import Hparams, LayerCache
 from ggufkit.families import known_family
 from ggufkit.format.header import aligned
-from ggufkit.format.model import Model, TensorInfo, TensorType, block_length
+from ggufkit.format.model import DEPENDENT, PURPOSE_NAMES, Model, TensorInfo, TensorType, block_length
 from ggufkit.format.rules import is_language_model, model_problems
 from ggufkit.runtime.errors import GgufkitError, UsageError
 
@@ -42,10 +42,12 @@ def decoder_of(model: Model) -> Decoder:
     """Raises GgufkitError, with the reason, where a figure would be a guess."""
     if problems := model_problems(model.metadata, model.tensors.values()):
         raise GgufkitError(f"llama.cpp would not load the file: {problems[0]}.")
+    if model.purpose in DEPENDENT:
+        raise GgufkitError(f"This is {PURPOSE_NAMES[model.purpose]}. Give its text model for an estimate.")
     if not is_language_model(model.metadata):
         raise GgufkitError("The file is not a language model that ggufkit knows llama.cpp to run.")
     if model.purpose != "decoder":
-        raise GgufkitError(f"The estimates are for decoders, and this is an {model.purpose} model.")
+        raise GgufkitError(f"The estimates are for decoders, and this is {PURPOSE_NAMES[model.purpose]}.")
     family = known_family(model)
     if not family and model.architecture not in PLAIN_ARCHITECTURES:
         raise GgufkitError(f"ggufkit does not know how llama.cpp caches {model.architecture} models.")

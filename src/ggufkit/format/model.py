@@ -23,6 +23,16 @@ __all__ = ["Model", "Tensor", "TensorInfo", "TensorType"]
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 Purpose = Literal["decoder", "encoder-decoder", "embedding", "reranker", "adapter", "projector", "draft"]
+PURPOSE_NAMES: dict[Purpose, str] = {
+    "decoder": "a text model",
+    "encoder-decoder": "an encoder-decoder model",
+    "embedding": "an embedding model",
+    "reranker": "a reranker",
+    "adapter": "an adapter",
+    "projector": "a projector",
+    "draft": "a draft",
+}
+DEPENDENT = ("adapter", "projector", "draft")  # these run only with a text model
 POOLED = ("embedding", "reranker")  # these give one output for a whole text
 
 # (values, bytes) of one block. The gguf package still has Q8_1's old size, with float32 scales.

@@ -10,7 +10,7 @@ from ggufkit.pipeline.other_files import output_alone, output_beside, output_of,
 from ggufkit.pipeline.outputs import OutputJob, describe_set, write_outputs
 from ggufkit.pipeline.preflight import check_before_writing
 from ggufkit.pipeline.results import ModelFile
-from ggufkit.pipeline.shards import UNSPLIT_ADAPTER, report_split, require_room_for_keys
+from ggufkit.pipeline.shards import UNSPLIT_ADAPTER, report_split, require_room_for_keys, require_splittable
 from ggufkit.pipeline.source import open_parts
 from ggufkit.pipeline.specs import Compute, Destination, Source
 from ggufkit.pipeline.target import Target
@@ -64,6 +64,7 @@ def _plan_text(
     if part.purpose == "adapter":
         return _plan_adapter(part, preset, destination, reporter)
     part = check_before_writing(part, source.vocabulary, Metadata(), reporter)
+    require_splittable(part, destination.split)
     plan = replace(_plan_file(part, preset, reporter), split=destination.split)
     require_room_for_keys(plan.layout)
     output = output_of(part, "vocab" if source.vocab_only else plan.preset.name, destination)

@@ -13,6 +13,7 @@ from ggufkit.format.model import Model, Purpose
 from ggufkit.format.reader import read_model
 from ggufkit.format.rules import model_problems
 from ggufkit.format.writer import write_unchanged
+from ggufkit.pipeline.other_files import output_of
 from ggufkit.pipeline.preflight import warn_of_faults
 from ggufkit.pipeline.source import locate_file, read_gguf_model, tokenizer_folder
 from ggufkit.pipeline.specs import Destination, Source, StrPath
@@ -25,6 +26,8 @@ from ggufkit.vocab.chat.template import TEMPLATE_KEY
 from ggufkit.vocab.checks.metadata import generates
 from ggufkit.vocab.export.metadata import vocabulary_metadata
 from ggufkit.vocab.options import VocabOptions
+
+_WITHOUT_TOKENIZER = {"adapter": ("a LoRA adapter", "base"), "projector": ("a projector", "text model")}
 
 
 @dataclass(frozen=True)
@@ -46,10 +49,11 @@ def edit(
         settings.append((TEMPLATE_KEY, f"str:{template}"))
     model = original = read_gguf_model(locate_file(file, reporter))
     sets_tokenizer = any(key.startswith("tokenizer.") for key, _ in settings)
-    if model.purpose == "adapter" and (sets_tokenizer or edits.vocab_from or edits.special_tokens):
+    if model.purpose in _WITHOUT_TOKENIZER and (sets_tokenizer or edits.vocab_from or edits.special_tokens):
+        kind, owner = _WITHOUT_TOKENIZER[model.purpose]
         raise GgufkitError(
-            f"{file} is a LoRA adapter, and llama.cpp takes the tokenizer and the template from its base.",
-            "Edit the base's file instead.",
+            f"{file} is {kind}, and llama.cpp takes the tokenizer and the template from its {owner}.",
+            f"Edit the {owner}'s file instead.",
         )
     if edits.vocab_from:
         model = _take_vocabulary(model, edits.vocab_from, reporter)
@@ -59,7 +63,7 @@ def edit(
     require_loadable(original, edited, allow_unchecked)
     check_templates(model.metadata, edited.metadata, reporter)
     warn_of_faults(edited, reporter, before=original)
-    output = destination.output_for(edited, "edited")
+    output = output_of(edited, "edited", destination)
     output.check()
     advance = reporter.task("Copying tensors", sum(tensor.byte_count for tensor in edited.tensors.values()))
     write_unchanged(

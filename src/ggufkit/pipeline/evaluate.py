@@ -11,7 +11,7 @@ from ggufkit.evaluate.comparable import require_positions, require_scorable, sha
 from ggufkit.evaluate.plot import KL_AXIS, Point, check_plot, write_plot
 from ggufkit.families import network_of
 from ggufkit.format.header import is_gguf
-from ggufkit.format.model import FLOAT_TYPES, POOLED, Model, bits_per_weight
+from ggufkit.format.model import DEPENDENT, FLOAT_TYPES, POOLED, PURPOSE_NAMES, Model, bits_per_weight
 from ggufkit.format.reader import read_model
 from ggufkit.format.shards import SHARD_NAME
 from ggufkit.imatrix.formats import holds_imatrix
@@ -104,10 +104,9 @@ def _models_among(files: Sequence[StrPath], reporter: Reporter) -> list[tuple[st
 def _other_kind(model: Model) -> str | None:
     if holds_imatrix(model):
         return "an importance matrix"
-    kind = model.metadata.optional("general.type", str)
-    if kind in ("mmproj", "projector") or model.metadata.optional("general.architecture", str) == "clip":
+    if model.metadata.optional("general.type", str) in ("mmproj", "projector"):
         return "a projector"
-    return "an adapter" if kind == "adapter" else None
+    return PURPOSE_NAMES[model.purpose] if model.purpose in DEPENDENT else None
 
 
 def _unscored(model: Model) -> FileScore:

@@ -13,6 +13,7 @@ from ggufkit.imatrix.coverage import expert_coverage
 from ggufkit.imatrix.formats import holds_imatrix, read_as_stored
 from ggufkit.imatrix.statistics import Imatrix
 from ggufkit.pipeline.fitting import FitQuestion
+from ggufkit.pipeline.inspect_parts import describe_parts
 from ggufkit.pipeline.results import FileInfo, KeyInfo, TensorEntry
 from ggufkit.pipeline.source import locate_file
 from ggufkit.pipeline.specs import StrPath
@@ -23,7 +24,7 @@ from ggufkit.sources.location import HubFile, find
 
 
 def inspect(file: StrPath, question: FitQuestion | None, reporter: Reporter) -> FileInfo:
-    path, headers = _read_headers(file, reporter)
+    path, headers, is_local = _read_headers(file, reporter)
     model = join_shards(headers) if headers else None
     if model is None or holds_imatrix(model):
         if question:
@@ -36,9 +37,9 @@ def inspect(file: StrPath, question: FitQuestion | None, reporter: Reporter) -> 
                 path, summary, {}, {k: TensorEntry((n,), "F32", 4 * n, 0) for k, n in sizes.items()}
             )
     else:
-        summary = _model_summary(model, headers)
+        summary = _model_summary(model, headers) | describe_parts(model, path if is_local else None)
         if question:
-            summary["fit"] = question.answer(model, headers[0], reporter)
+            summary["fit"] = question.answer(model, headers[0], summary["other_files"] or [], reporter)
     first = headers[0]
     summary |= {"data_offset": first.data_start, "alignment": first.alignment}
     descriptors = [descriptor for header in headers for descriptor in header.descriptors]
@@ -46,21 +47,21 @@ def inspect(file: StrPath, question: FitQuestion | None, reporter: Reporter) -> 
     return FileInfo(path, summary, _keys(first), tensors)
 
 
-def _read_headers(file: StrPath, reporter: Reporter) -> tuple[Path, list[Header]]:
-    """A legacy importance matrix has none."""
+def _read_headers(file: StrPath, reporter: Reporter) -> tuple[Path, list[Header], bool]:
+    """A legacy importance matrix has none. The flag says whether the file is on this machine."""
     found = find(file, reporter)
     if isinstance(found, HubFile):
         if not found.is_cached:
             headers = read_hub_headers(found)
             if not holds_imatrix(join_shards(headers)):  # its summary needs its data
-                return headers[0].path, headers
+                return headers[0].path, headers, False
         found = found.fetch()
     path = found if isinstance(found, Path) else locate_file(file, reporter)
     if not is_gguf(path) and path.suffix.lower() != ".gguf":
-        return path, []
+        return path, [], True
     first = read_header(path)
     # A later shard cannot be opened as a model, but its own header is still worth showing.
-    return path, [first] if first.metadata.optional("split.no", int) else read_shards(first)
+    return path, [first] if first.metadata.optional("split.no", int) else read_shards(first), True
 
 
 def _keys(header: Header) -> dict[str, KeyInfo]:

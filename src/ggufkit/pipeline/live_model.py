@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from ggufkit.runtime.paths import is_hub_id
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.torch_modes import default_torch_modes
 from ggufkit.sources.location import Repository, hub_repository
+from ggufkit.sources.processor import ALONE, NESTED
 from ggufkit.storage.disks import disk_folder
 from ggufkit.storage.staging import Staging
 
@@ -48,6 +49,7 @@ def on_disk(source: Source, compute: Compute, reporter: Reporter) -> Iterator[So
             folder, base = _save(model, source.tokenizer, source.base, staging.path)
             if source.base is None:
                 _inherit_card(str(model.name_or_path), base or folder, reporter)
+                _inherit_processor(model, folder, base or folder)
             yield replace(source, model=folder, base=base, tokenizer=None)
 
 
@@ -101,10 +103,7 @@ def _inherit_card(origin: str, folder: Path, reporter: Reporter) -> None:
     if not origin:
         return
     try:
-        is_remote = is_hub_id(origin) and not Path(origin).is_dir()
-        source = (
-            hub_repository(origin, None, Reporter(), ()) if is_remote else Repository(Path(origin), reporter)
-        )
+        source = _repository(origin, reporter)
         card = card_of(source, reporter)
     except GgufkitError as error:
         reporter.warn(
@@ -117,6 +116,23 @@ def _inherit_card(origin: str, folder: Path, reporter: Reporter) -> None:
     link = fields.get("license_link")
     if isinstance(link, str) and (license_path := license_file(link, source.folder.glob("*"))):
         shutil.copyfile(license_path, folder / license_path.name)
+
+
+def _inherit_processor(model: Any, saved: Path, folder: Path) -> None:
+    """A plain tokenizer saves no settings for the towers. Those that the model was loaded with still hold."""
+    origin, names = str(model.name_or_path), (NESTED, ALONE)
+    has_tower = any(getattr(model.config, f"{kind}_config", None) for kind in ("vision", "audio"))
+    if not origin or not has_tower or any((saved / name).exists() for name in names):
+        return
+    with suppress(GgufkitError, OSError):  # conversion then warns that it has none
+        (source := _repository(origin, Reporter())).fetch(names)
+        for name in (name for name in names if (source.folder / name).is_file()):
+            shutil.copyfile(source.folder / name, folder / name)
+
+
+def _repository(origin: str, reporter: Reporter) -> Repository:
+    is_remote = is_hub_id(origin) and not Path(origin).is_dir()
+    return hub_repository(origin, None, Reporter(), ()) if is_remote else Repository(Path(origin), reporter)
 
 
 def _only_adapter(model: Any) -> str:

@@ -189,6 +189,7 @@ class Modelfile:
     stops: tuple[str, ...]
     parameters: dict[str, float]
     tools: bool  # whether Ollama can give the model tools
+    projector: Path | None = None  # one that is beside the model, and that Ollama runs with it
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,13 @@ def plan_split(file: StrPath, destination: Destination, reporter: Reporter) -> C
     model = join_shards(read_shards(read_header(locate_file(file, reporter))))
     if model.purpose == "adapter":
         raise GgufkitError(UNSPLIT_ADAPTER)
+    require_splittable(model, split)
     return _plan_copy(model, destination, split, reporter)
+
+
+def require_splittable(model: Model, split: Split | None) -> None:
+    if split and model.purpose == "projector":
+        raise GgufkitError("A projector cannot be split: llama.cpp reads only the one file after --mmproj.")
 
 
 def plan_merge(file: StrPath, destination: Destination, reporter: Reporter) -> CopyPlan:

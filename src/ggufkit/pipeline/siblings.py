@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ggufkit.convert.options import MMPROJ, MTP
-from ggufkit.format.model import Model
+from ggufkit.format.model import DEPENDENT, Model
 from ggufkit.format.reader import read_model
 from ggufkit.format.shards import prefix_of
 from ggufkit.pipeline.specs import model_stem
@@ -60,7 +60,7 @@ def model_beside(path: Path, part: Model) -> Path | None:
 
 def parts_beside(path: Path, model: Model, name: str) -> list[Sibling]:
     """A text model's `mmproj` or `mtp` files, the best first. Those only named for it are listed too."""
-    if model.purpose in ("adapter", *_PROBLEMS):
+    if model.purpose in DEPENDENT:
         return []
     files = [file for file in _files(path) if _part_name(file) == name]
     files.sort(key=lambda file: (not _is_own_draft(path, file), -file.stat().st_size))
@@ -79,7 +79,7 @@ def models_beside(path: Path, part: Model) -> list[Sibling]:
     found = (
         _pair(file, text, (file, text), (path, part))
         for file, text in _opened(files)
-        if text.embedding_rows and text.purpose not in ("adapter", *_PROBLEMS)
+        if text.embedding_rows and text.purpose not in DEPENDENT
     )
     return sorted(filter(None, found), key=lambda each: not each.belongs)
 

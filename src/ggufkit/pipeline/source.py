@@ -70,6 +70,8 @@ def _open_gguf(path: Path, source: Source, takes_adapters: bool) -> Model:
             "Pass the folder that it was converted from, which is then merged into its base. "
             "For a smaller adapter, use `gguf convert --outtype q8_0`.",
         )
+    if model.purpose == "projector" and source.vocab_only:
+        raise GgufkitError(f"{path} is a projector, which has no tokenizer.", "Name its text model.")
     if source.adapter and model.purpose != "adapter":
         raise UsageError(f"--adapter takes a LoRA adapter, and {path} is a model.")
     if source.model_name:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ggufkit.families.projectors import projector_types
 from ggufkit.families.projectors.spec import Modality
 from ggufkit.format.metadata import ValueType
-from ggufkit.format.model import Model
+from ggufkit.format.model import DEPENDENT, PURPOSE_NAMES, Model
 from ggufkit.runtime.errors import listing
 
 _TOKENS = "tokenizer.ggml.tokens"
@@ -56,8 +56,8 @@ def deepstack_count(projector: Model) -> int:
 
 
 def projector_problems(text: Model, projector: Model) -> list[str]:
-    if text.purpose in ("projector", "adapter", "draft"):
-        return [f"the {text.purpose} is not a text model"]
+    if text.purpose in DEPENDENT:
+        return [f"{PURPOSE_NAMES[text.purpose]} is not a text model"]
     problems, hidden_size = [], text.hparam("embedding_length")
     for modality, name in projector_types(projector).items():
         if (size := output_size(projector, modality)) not in (None, hidden_size):

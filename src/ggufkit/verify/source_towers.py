@@ -42,8 +42,13 @@ class SourceTowers:
                 module = with_adapter(module, adapter)
         self._model = module.model
 
-    def image_embeddings(self, picture: Image, patch_size: int, published: Mapping[str, Any]) -> np.ndarray:
-        """[token, value], with deepstack's values last. `published` is for a checkpoint without settings."""
+    def image_embeddings(
+        self, picture: Image, patch_size: int, deepstack: int, published: Mapping[str, Any]
+    ) -> np.ndarray:
+        """[token, value], and after those values the first `deepstack` inner layers'.
+
+        `published` stands in for the settings of a checkpoint that has none.
+        """
         with in_transformers("run the source on an image"):
             patches = picture.width * picture.height // patch_size**2
             processor = self._image_processor(patches, published)
@@ -52,7 +57,7 @@ class SourceTowers:
             names = signature(self._model.get_image_features).parameters
             output = self._model.get_image_features(**{k: v for k, v in inputs.items() if k in names})
             layers = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
-            return torch.cat([_rows(layer) for layer in layers], -1).numpy()
+            return torch.cat([_rows(layer) for layer in layers[: 1 + deepstack]], -1).numpy()
 
     def _image_processor(self, patches: int, published: Mapping[str, Any]) -> Any:
         """The one on Pillow, since torchvision need not be installed."""
@@ -71,13 +76,14 @@ class SourceTowers:
             fields["max_soft_tokens"] = 280  # llama.cpp's fixed budget for Gemma 4
         # LLaVA's class may hold Pixtral's tower, whose processor is its own.
         config = self._config.vision_config if self._config.model_type == "llava" else self._config
-        return IMAGE_PROCESSOR_MAPPING[type(config)]["pil"].from_dict(fields)
+        backends: Any = IMAGE_PROCESSOR_MAPPING[type(config)]
+        return backends["pil"].from_dict(fields)
 
     def audio_embeddings(self, samples: np.ndarray, published: Mapping[str, Any]) -> np.ndarray:
         from transformers.models.auto.feature_extraction_auto import FEATURE_EXTRACTOR_MAPPING
 
         with in_transformers("run the source on a sound"):
-            kind = FEATURE_EXTRACTOR_MAPPING[type(self._config)]
+            kind: Any = FEATURE_EXTRACTOR_MAPPING[type(self._config)]
             extractor = kind.from_dict(self._settings(kind.get_feature_extractor_dict, published))
             inputs = extractor([samples], sampling_rate=SAMPLING_RATE, return_tensors="pt")
             output = self._model.get_audio_features(**inputs)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ggufkit.families import known_family
 from ggufkit.format.header import Header
-from ggufkit.format.model import Model
+from ggufkit.format.model import PURPOSE_NAMES, Model
 from ggufkit.format.rules import container_problems, model_problems
 from ggufkit.runtime.checks import Check, Finding, run_check
 from ggufkit.runtime.units import plural
@@ -36,6 +36,5 @@ def _is_complete(model: Model) -> Finding:
         problems.append(f"the norms' epsilon is missing ({model.architecture}.{' or '.join(_EPSILONS)})")
     if problems:
         return "failed", "\n".join(problems)
-    article = "an" if model.purpose[0] in "aeiou" else "a"
-    kind = "" if model.purpose == "decoder" else f", {article} {model.purpose} model"
+    kind = "" if model.purpose == "decoder" else f", {PURPOSE_NAMES[model.purpose]}"
     return "passed", f"complete for {model.architecture}{kind}"

@@ -18,13 +18,14 @@ from ggufkit.families.projectors.pixels import tile_chunk
 from ggufkit.families.projectors.spec import Tile, Tower, VisionHparams
 from ggufkit.format.model import Model
 from ggufkit.runtime.checks import Finding
+from ggufkit.verify.pairing import deepstack_count
 from ggufkit.verify.samples import sample_picture, sample_sound
 from ggufkit.verify.source_model import quiet_transformers
 from ggufkit.verify.source_towers import SourceTowers
 
 _PICTURE_SIZE = 448, 224
-# Squared relative errors, which are twice the cosine distances. llama.cpp's own graphs, which the engine
-# follows, take some liberties: other approximations of GELU, and other ways to resize a table of positions.
+# Squared relative errors, which are twice the cosine distances. The second leaves room for what no key can
+# say, such as which approximation of GELU a tower has.
 _SAME, _LIBERTIES = 2e-3, 2e-2
 _WARN_TIMES, _FAIL_TIMES = 2.0, 3.0  # times the error that RTN gives
 
@@ -67,7 +68,9 @@ def _sample(
     assert tower.tiles
     picture = sample_picture(tower.tiles(hparams, _PICTURE_SIZE)[0].extent)
     chunk = tile_chunk(Tile(picture.size), hparams, lambda: picture, "")
-    run = partial(source.image_embeddings, picture, hparams.patch_size, published)
+    run = partial(
+        source.image_embeddings, picture, hparams.patch_size, deepstack_count(network.model), published
+    )
     return f"a {picture.width} x {picture.height} picture", chunk, run
 
 

@@ -82,7 +82,7 @@ _DIFFERENCES: dict[str, Callable[[Hparams], Iterator[str]]] = {
     "gemma4": _gemma4,
     "gpt-oss": _gpt_oss,
 }
-_NO_EMBEDDINGS = (
+NO_EMBEDDINGS = (
     "qwen2",
     "qwen2vl",
     "qwen3vl",
@@ -121,7 +121,7 @@ def warn_of_ollama(hparams: Hparams, reporter: Reporter) -> None:
     architecture = hparams.model.architecture
     differences = None if hparams.model.purpose == "reranker" else _DIFFERENCES.get(architecture)
     if hparams.model.purpose == "embedding" and architecture != "bert":
-        if architecture in _NO_EMBEDDINGS:
+        if architecture in NO_EMBEDDINGS:
             reporter.note(f"Ollama 0.24 cannot run a {architecture} embedding model. llama.cpp can.")
             return
         differences = _ENCODERS.get(architecture, _decoder_embeddings)

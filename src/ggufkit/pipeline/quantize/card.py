@@ -12,6 +12,7 @@ from ggufkit.pipeline.evaluate import evaluate, plot_evaluation
 from ggufkit.pipeline.quantize.job import QuantizePlan
 from ggufkit.pipeline.quantize.manifest import Manifest
 from ggufkit.pipeline.results import Batch, Evaluation, ModelFile
+from ggufkit.pipeline.score_table import ScoreTable, score_table
 from ggufkit.pipeline.specs import Calibration
 from ggufkit.publish.card.front_matter import license_file, text_of
 from ggufkit.publish.card.page import Measurement, Row, model_card
@@ -48,6 +49,30 @@ def can_score(model: Model, reporter: Reporter) -> bool:
     return True
 
 
+def _row(file: ModelFile) -> Row:
+    draft = next((other.path.name for other in file.other_files if other.purpose == "draft"), None)
+    sizes = file.size, file.bits_per_weight, len(file.shards)
+    return Row(file.path.name, file.file_type, *sizes, file.purpose, draft=draft)
+
+
+def _table(evaluation: Evaluation) -> ScoreTable:
+    if evaluation.metric != "KL divergence":
+        table = score_table(evaluation)
+        rows = tuple(tuple(cell.replace("+/-", "±") for cell in row) for row in table.rows)
+        return ScoreTable(tuple(map(str.capitalize, table.headings)), rows, table.meaning.replace("+/-", "±"))
+    rows = tuple(
+        ("not finite", "-")
+        if file.divergence is None
+        else (f"{file.divergence:.6f} ± {file.standard_error:.6f}", f"{file.top_agreement:.1%}")
+        for file in evaluation.files
+    )
+    meaning = (
+        "KL divergence is how far a file's predictions are from the source model's: the mean in nats, "
+        "with its standard error. Lower is better. Same top is how often both have the same top token."
+    )
+    return ScoreTable(("KL divergence", "Same top"), rows, meaning)
+
+
 class Card:
     """It is made before the work, to say what the card will lack and to refuse what is in its way."""
 
@@ -59,7 +84,8 @@ class Card:
         self._first = first = plan.outputs[0]  # of the models, beside which the card goes
         self._folder, metadata = first.output.path.parent, first.plan.metadata
         # Ollama's settings, and the licence that the card links to.
-        self._beside = {name: text.encode() for name, text in hub_files(metadata, reporter).items()}
+        for_ollama = hub_files(metadata, reporter) if first.part.purpose == "decoder" else {}
+        self._beside = {name: text.encode() for name, text in for_ollama.items()}
         if terms := license_file(text_of(metadata, "general.license.link"), first.part.files):
             self._beside[terms.name] = read_bytes(terms)
         self._missing = {
@@ -80,19 +106,20 @@ class Card:
     def write(self, batch: Batch) -> Batch:
         """Gives the batch with its scores, and with the files to upload."""
         files, beside, plot = batch.files, list(self._beside), _PLOT_NAME if self._draws else None
-        rows = [Row(f.path.name, f.file_type, f.size, f.bits_per_weight, len(f.shards)) for f in files]
-        paths = [shard.path for file in files for shard in file.shards]
+        others = list({other.path: other for file in files for other in file.other_files}.values())
+        paths = [shard.path for file in (*files, *others) for shard in file.shards]
         paths += [batch.imatrix] if batch.imatrix else []
         checksums = {path.name: self._manifest.checksums[path] for path in paths}
-        evaluation = measurement = None
+        rows, evaluation, measurement = list(map(_row, files)), None, None
         if self._scores:
             evaluation = self._evaluate(files)
-            measurement = Measurement(evaluation.datasets, evaluation.tokens, plot)
-            rows = [
-                replace(row, divergence=s.divergence, error=s.standard_error, top_agreement=s.top_agreement)
-                for row, s in zip(rows, evaluation.files, strict=True)
-            ]
-        text = model_card([read_model(file.path) for file in files], rows, checksums, measurement, beside)
+            table = _table(evaluation)
+            metric, sample = evaluation.metric, (evaluation.datasets, evaluation.tokens)
+            measurement = Measurement(metric, table.headings, table.meaning, *sample, plot)
+            rows = [replace(row, scores=cells) for row, cells in zip(rows, table.rows, strict=True)]
+        projector = next((read_model(other.path) for other in others if other.purpose == "projector"), None)
+        models = [read_model(file.path) for file in files]
+        text = model_card(models, [*rows, *map(_row, others)], checksums, measurement, beside, projector)
         for name, data in {**self._missing, CARD_NAME: text.encode()}.items():
             write_whole(self._output(name), data)
         paths += [self._folder / name for name in (plot, *beside, CARD_NAME) if name]

@@ -24,7 +24,7 @@ from ggufkit.pipeline.quantize.drafts import divide_overrides
 from ggufkit.pipeline.quantize.job import QuantizeJob, QuantizePlan
 from ggufkit.pipeline.quantize.other_parts import plan_other_parts, projector_preset
 from ggufkit.pipeline.scheduler import Scheduler
-from ggufkit.pipeline.shards import kept_split, report_split, require_room_for_keys
+from ggufkit.pipeline.shards import kept_split, report_split, require_room_for_keys, require_splittable
 from ggufkit.pipeline.source import open_parts
 from ggufkit.pipeline.specs import Destination, Quantization
 from ggufkit.pipeline.target import Target
@@ -60,6 +60,7 @@ def plan_quantize(job: QuantizeJob, reporter: Reporter) -> QuantizePlan:
     overrides, for_draft = divide_overrides(overrides, part, parts.get(MTP))
     if destination.keep_split:
         destination = replace(destination, split=kept_split(part, reporter))
+    require_splittable(part, destination.split)
     if own_type := targets[0].met_as_stored(part, overrides, destination.split):
         reporter.note("The model meets the target as it is, so it is neither calibrated nor quantized.")
         targets, corpus, overrides = [own_type], None, Overrides(keys=keys)

@@ -9,6 +9,7 @@ from urllib.parse import quote, unquote
 
 import yaml
 
+from ggufkit.families.projectors import projector_types
 from ggufkit.format.metadata import Metadata, ValueType
 from ggufkit.format.model import Model
 
@@ -27,7 +28,7 @@ _TEXT_TASKS = frozenset(
     """text-generation translation summarization question-answering sentence-similarity feature-extraction
     text-classification token-classification zero-shot-classification text-ranking fill-mask""".split()  # noqa: SIM905
 )
-# The files hold the text model alone.
+# True only of a repository that has a projector.
 _MULTIMODAL_TASKS = frozenset(
     """image-text-to-text image-to-text visual-question-answering audio-text-to-text video-text-to-text
     any-to-any""".split()  # noqa: SIM905
@@ -57,12 +58,13 @@ def source_repository(metadata: Metadata) -> str | None:
     return match[1] if match else None
 
 
-def front_matter(model: Model, other_files: Collection[str]) -> str:
+def front_matter(model: Model, other_files: Collection[str], projector: Model | None) -> str:
     """`other_files` names the files that are published with the card."""
     metadata = model.metadata
     source, licenses = source_repository(metadata), text_of(metadata, "general.license")
     tags, link = _texts_of(metadata, "general.tags"), text_of(metadata, "general.license.link")
-    task = _pipeline_tag(tags, model.purpose)
+    modalities = projector_types(projector) if projector else {}
+    task = _pipeline_tag(tags, model.purpose, modalities)
     if link and not re.match(r"https?://", link, re.I) and unquote(link) not in other_files:
         link = f"https://huggingface.co/{source}/blob/main/{quote(link, safe='/%#')}" if source else ""
     fields: dict[str, Any] = {
@@ -73,23 +75,28 @@ def front_matter(model: Model, other_files: Collection[str]) -> str:
         "license_link": link,
         "language": _texts_of(metadata, "general.languages"),
         "pipeline_tag": task,
-        "tags": _other_tags(tags, task),
+        "tags": _other_tags(tags, task, bool(modalities)),
     }
     given = {field: value for field, value in fields.items() if value}
     return f"---\n{yaml.safe_dump(given, allow_unicode=True, sort_keys=False)}---"
 
 
-def _pipeline_tag(tags: Sequence[str], purpose: str) -> str | None:
+def _pipeline_tag(tags: Sequence[str], purpose: str, modalities: Collection[str]) -> str | None:
     """GGUF has no key for it: converters put it last in `general.tags`."""
     task = next((tag for tag in reversed(tags) if tag in _TEXT_TASKS | _MULTIMODAL_TASKS), None)
+    if purpose == "reranker":
+        return "text-ranking"
+    if modalities and purpose == "decoder":  # llama.cpp takes no video, and writes only text
+        return "image-text-to-text" if "vision" in modalities else "audio-text-to-text"
     if task and purpose == "embedding" and task not in _EMBEDDING_TASKS:
         return "feature-extraction"  # such as fill-mask, whose head the file does not hold
     return "text-generation" if task in _MULTIMODAL_TASKS else task
 
 
-def _other_tags(tags: Sequence[str], task: str | None) -> list[str]:
+def _other_tags(tags: Sequence[str], task: str | None, has_projector: bool) -> list[str]:
     """Those of the source's tags that are true of a repository of GGUF files."""
-    wrong = _LOADERS | _MULTIMODAL_TASKS | {"multimodal", "vision", "fill-mask", task}
+    wrong = _LOADERS | _MULTIMODAL_TASKS | {"fill-mask", task}
+    wrong |= set() if has_projector else {"multimodal", "vision"}
     kept = [tag for tag in tags if tag.lower() not in wrong and not tag.startswith("base_model:")]
     return list(dict.fromkeys(["gguf", *kept]))
 

@@ -35,13 +35,13 @@ class OllamaConfig:
     stops: tuple[str, ...]
     sampling: dict[str, float]
 
-    def modelfile(self, source: str) -> str:
-        """`source` is the GGUF file's path."""
-        if "\n" in source or not quoted(source):
-            raise GgufkitError(f"A Modelfile cannot name {source!r}.", "Give the file a plainer name.")
+    def modelfile(self, *sources: str) -> str:
+        """`sources` are the paths of the model, and of any projector."""
+        if unnamed := [source for source in sources if "\n" in source or not quoted(source)]:
+            raise GgufkitError(f"A Modelfile cannot name {unnamed[0]!r}.", "Give the file a plainer name.")
         chat = self.chat
-        fields = [("FROM", source), ("RENDERER", chat.renderer), ("PARSER", chat.parser)]
-        fields += [("SYSTEM", chat.system)]
+        fields: list[tuple[str, str | None]] = [("FROM", source) for source in sources]
+        fields += [("RENDERER", chat.renderer), ("PARSER", chat.parser), ("SYSTEM", chat.system)]
         fields += [("PARAMETER stop", stop) for stop in self.stops]
         fields += [(f"PARAMETER {name}", str(number)) for name, number in self.sampling.items()]
         lines = [f"{name} {quoted(text)}" for name, text in fields if text]
