@@ -169,7 +169,8 @@ _LAYER = (
     mixture_feed_forward.only(lambda layer: not layer.is_dense),
 )
 LFM2 = Family(
-    title="LFM2, dense and MoE",
+    title="LFM2, LFM2.5, dense and MoE",
+    limits="Needs both convolution and attention layers, and no `conv_bias`",
     architecture="lfm2",
     model_type="lfm2",
     other_model_types=("lfm2_vl",),
@@ -202,6 +203,7 @@ LFM2 = Family(
     },
 )
 LFM2_MOE = LFM2.variant(
+    limits="Experts need `norm_topk_prob`, and a `routed_scaling_factor` of 1",
     architecture="lfm2moe",
     model_type="lfm2_moe",
     other_model_types=(),

@@ -37,10 +37,7 @@ _START, _END = "<|image_start|>", "<|image_end|>"
 class Lfm2VisionHparams(layers.SiglipHparams):
     @property
     def projector_size(self) -> int:
-        """Only our files have the key."""
-        if first := self.model.tensors.get("mm.1.weight"):
-            return self.count("projector.feed_forward_length", first.row_count)
-        return self.count("projector.feed_forward_length")
+        return self.size_of("projector.feed_forward_length", "mm.1.weight", 1)
 
 
 def _patch_kernels(tensor: model.Tensor, hparams: Lfm2VisionHparams) -> model.Tensor:
