@@ -6,19 +6,15 @@ from ggufkit.engine.graph import Ops, Tensor, step
 from ggufkit.engine.hparams import count_key
 from ggufkit.families.layers.transforms import plus_one
 from ggufkit.families.projectors import layers
-from ggufkit.families.projectors.spec import Settings, Size, Tile, Tower, VisionHparams
+from ggufkit.families.projectors.spec import Settings, Size, Tile, Tower
 from ggufkit.families.spec import Description
 from ggufkit.families.table import Norm, Parameter
 from ggufkit.format.metadata import u32
 from ggufkit.runtime.progress import Reporter
 
 
-class Gemma3VisionHparams(VisionHparams):
+class Gemma3VisionHparams(layers.SiglipHparams):
     merge_size = count_key("projector.scale_factor", 4)
-
-    @property
-    def positions(self) -> int:
-        return (self.image_size // self.patch_size) ** 2
 
 
 def describe(settings: Settings, reporter: Reporter) -> Description:

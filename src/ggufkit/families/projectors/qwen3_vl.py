@@ -21,11 +21,7 @@ from ggufkit.runtime.progress import Reporter
 _MERGERS = "visual.deepstack_merger_list"
 
 
-class Qwen3VisionHparams(qwen_layers.QwenVisionHparams):
-    @property
-    def positions(self) -> int:
-        return (self.image_size // self.patch_size) ** 2
-
+class Qwen3VisionHparams(qwen_layers.QwenVisionHparams, layers.SiglipHparams):
     @property
     def is_deepstack(self) -> bool:
         return bool(self.count("is_deepstack_layers", 0))
