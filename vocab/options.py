@@ -16,7 +16,7 @@ TYPE_NAMES: dict[VocabType, str] = {
     "wordpiece": "WordPiece",
 }
 TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer.model", "spiece.model", "tekken.json"),
+    *("tokenizer.json", "tokenizer.model", "spiece.model", "tekken.json", "tiktoken.model"),
     *("vocab.json", "merges.txt", "vocab.txt"),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),

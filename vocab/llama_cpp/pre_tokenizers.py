@@ -82,6 +82,11 @@ _ASCII_CASES = r"[\p{L}&&[^a-z]]", r"[\p{L}&&[^A-Z]]"
 _NO_CASES = r"[\p{L}\p{M}]", r"[\p{L}\p{M}]"
 _MARKS_AND_CASED = r"[\p{M}\p{Lu}\p{Lt}\p{Ll}&&[^A-Za-z]]"
 _CASED = r"[\p{Lu}\p{Lt}]"
+_KIMI_UPPER, _KIMI_LOWER = (f"[{letters}{{}}]" for letters in _CASES)
+_HAN = (
+    r"\x{3400}-\x{4dbf}\x{4e00}-\x{9fff}\x{f900}-\x{faff}"
+    r"\x{20000}-\x{2a6df}\x{2a700}-\x{2ebef}\x{2f800}-\x{2fa1f}"
+)
 # In its patterns, a range of characters never matches a space outside ASCII.
 _BUT_SPACES, _WIDE_SPACES = r"&&[^\s]", r"[\s&&[^\x00-\x7f]]"
 
@@ -96,6 +101,12 @@ def _o200k(cases: tuple[str, str], digits: str, contraction: str = _CONTRACTION 
     upper, lower = cases
     words = f"{_LEAD}{upper}*{lower}+{contraction}|{_LEAD}{upper}+{lower}*{contraction}"
     return rf"{words}|{digits}|{_OTHER}[\r\n/]*|{_SPACES}"
+
+
+def _kimi(han: str, *words: str) -> str:
+    """Han characters form words of their own. In `words`, {} is where a class leaves them out."""
+    spelt = (_LEAD + word.replace("{}", f"&&[^{han}]") + f"{_CONTRACTION}?" for word in words)
+    return "|".join((f"[{han}]+", *spelt, _DIGITS, _OTHER + r"[\r\n]*", _SPACES))
 
 
 def _deepseek3(symbol: str) -> tuple[str, ...]:
@@ -183,6 +194,12 @@ PRE_TOKENIZERS = (
         ignore_merges=True,
     ),
     PreTokenizer(
+        "kimi-k2",
+        (_kimi(_HAN, r"[\p{L}{}]+"),),
+        original=(_kimi(r"\p{Han}", f"{_KIMI_UPPER}*{_KIMI_LOWER}+", f"{_KIMI_UPPER}+{_KIMI_LOWER}*"),),
+        differs_on=rf"[\p{{M}}[\p{{Han}}&&[^{_HAN}]]]|(?<=[\p{{L}}\p{{M}}]){_CASED}",
+    ),
+    PreTokenizer(
         "chameleon",
         ("<sentinel:[0-9]+>", "IMGIMG[A-I]{1,4}Z", r"[\t\n]|    |  ", _DIGIT, r"[\p{P}!-/:-@\[-`{-~]", _GPT2),
         adds_bos=True,
@@ -193,7 +210,7 @@ PRE_TOKENIZERS = (
 )
 PRE_TOKENIZER_BY_NAME = {name: pre for pre in PRE_TOKENIZERS for name in pre.names.split()}
 # llama.cpp loads these too, but splits their text by code that no pattern here reproduces.
-UNSUPPORTED_PRE_TOKENIZERS = ("afmoe", "kimi-k2", "superbpe", "tiny_aya")
+UNSUPPORTED_PRE_TOKENIZERS = ("afmoe", "superbpe", "tiny_aya")
 
 
 _FRAGMENTS = (

@@ -11,6 +11,7 @@ from ggufkit.vocab.readers.legacy import read_vocab_json, read_vocab_txt
 from ggufkit.vocab.readers.sentencepiece_model import SentencePieceSource, read_model_proto
 from ggufkit.vocab.readers.source import Source
 from ggufkit.vocab.readers.tekken import read_tekken
+from ggufkit.vocab.readers.tiktoken import read_tiktoken
 from ggufkit.vocab.readers.tokenizer_json import JsonSource, read_tokenizer_json
 
 _SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model")
@@ -21,7 +22,7 @@ def read_source(folder: Path) -> Source:
 
 
 def open_source(config: TokenizerConfig, options: VocabOptions, reporter: Reporter) -> Source:
-    """tokenizer.json as written, else SentencePiece's model, else Mistral's file, else the older files."""
+    """tokenizer.json as written, else SentencePiece's model, else a list of ranks, else the older files."""
     passed_over: list[Source] = []
     forced = None  # a tokenizer.json that can be read as the asked type, though it is of another
     for source in _sources(config, options, reporter):
@@ -44,7 +45,7 @@ def open_source(config: TokenizerConfig, options: VocabOptions, reporter: Report
         )
     raise GgufkitError(
         f"{config.folder} has no tokenizer: no tokenizer.json, tokenizer.model, spiece.model, "
-        "tekken.json, vocab.json with merges.txt, or vocab.txt.",
+        "tekken.json, tiktoken.model, vocab.json with merges.txt, or vocab.txt.",
         "Copy the tokenizer files of the model, or of the model it was trained from, into that folder.",
     )
 
@@ -58,6 +59,8 @@ def _sources(config: TokenizerConfig, options: VocabOptions, reporter: Reporter)
             yield SentencePieceSource(path, config)
     if (path := folder / "tekken.json").exists():
         yield read_tekken(path, config)
+    if (path := folder / "tiktoken.model").exists():
+        yield read_tiktoken(path, config, options.pre, reporter)
     if (path := folder / "vocab.json").exists():
         yield read_vocab_json(path, config, options.pre, reporter)
     if (path := folder / "vocab.txt").exists():

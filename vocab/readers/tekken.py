@@ -1,6 +1,5 @@
 """Mistral's tekken.json: ranked byte strings, as in tiktoken, with its pattern and special tokens."""
 
-import base64
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from ggufkit.runtime.text import read_json_object
 from ggufkit.vocab.llama_cpp.pre_tokenizers import byte_level_sequence
 from ggufkit.vocab.readers.config import TokenizerConfig, whole_number
 from ggufkit.vocab.readers.legacy import as_tokenizer_json
+from ggufkit.vocab.readers.tiktoken import merges_of, piece_of
 from ggufkit.vocab.readers.tokenizer_json import JsonSource
 
 # Files from before the format listed its special tokens have these.
@@ -18,9 +18,6 @@ _FIRST_SPECIAL_TOKENS = (
     *("[TOOL_RESULTS]", "[/TOOL_RESULTS]", "[TOOL_CALLS]", "[IMG]", "<pad>", "[IMG_BREAK]", "[IMG_END]"),
     *("[PREFIX]", "[MIDDLE]", "[SUFFIX]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[TOOL_CONTENT]"),
 )
-# Byte-level BPE writes a printable byte as itself, and the others as the characters from U+0100 on.
-_UNPRINTABLE = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
-_SYMBOLS = {byte: 0x100 + number for number, byte in enumerate(_UNPRINTABLE)}
 
 
 def read_tekken(path: Path, config: TokenizerConfig) -> JsonSource:
@@ -32,7 +29,7 @@ def read_tekken(path: Path, config: TokenizerConfig) -> JsonSource:
         cause = f"it has no field {error}" if isinstance(error, KeyError) else str(error)
         raise GgufkitError(f"{path} is not a Tekken tokenizer: {cause}.", "Fetch it again.") from error
     vocab = {text: token_id for token_id, text in enumerate([*special, *pieces])}
-    model = {"type": "BPE", "vocab": vocab, "merges": _merges(pieces), "ignore_merges": True}
+    model = {"type": "BPE", "vocab": vocab, "merges": merges_of(pieces), "ignore_merges": True}
     bos = None if config.flag("add_bos_token") is False else "<s>"
     eos = "</s>" if config.flag("add_eos_token") else None
     source = as_tokenizer_json(path, config, special, bos, eos, model=model, pre_tokenizer=pre_tokenizer)
@@ -58,17 +55,5 @@ def _tokens(document: dict[str, Any]) -> tuple[list[str], list[str]]:
     entries = sorted(document["vocab"], key=lambda entry: _count(entry, "rank"))[: size - reserved]
     if len(entries) < size - reserved:
         raise ValueError(f"it lists {len(entries):,} of its {size - reserved:,} ordinary tokens")
-    pieces = (base64.b64decode(entry["token_bytes"], validate=True) for entry in entries)
     special = [named.get(rank, f"<SPECIAL_{rank}>") for rank in range(reserved)]
-    return special, [piece.decode("latin-1").translate(_SYMBOLS) for piece in pieces]
-
-
-def _merges(pieces: list[str]) -> list[tuple[str, str]]:
-    """tiktoken joins whichever neighbours spell the earliest token, so each split of a token is a merge."""
-    known = set(pieces)
-    return [
-        (piece[:at], piece[at:])
-        for piece in pieces
-        for at in range(1, len(piece))
-        if piece[:at] in known and piece[at:] in known
-    ]
+    return special, [piece_of(entry["token_bytes"]) for entry in entries]

@@ -20,13 +20,13 @@ def lora_obstacles(family: Family, hparams: Hparams, is_tied: bool) -> dict[str,
 
 def _obstacles(family: Family, hparams: Hparams, is_tied: bool) -> Iterator[tuple[str, str]]:
     for name, weight, layer in family.table(hparams):
-        if name in (EMBEDDING, HEAD):
+        if name in (key.format(n=layer.layer) for key in family.without_lora):
+            yield name, IGNORED
+        elif name in (EMBEDDING, HEAD):
             # A tied head has the embedding's name, so llama.cpp gives it the embedding's factors, and aborts.
             if is_tied and not family.only_embeds:
                 yield name, TIED
             elif name == EMBEDDING and len(family.graph.stacks) > 1:
                 yield name, _SHARED
-        elif weight.role not in _MULTIPLIED or name in (
-            key.format(n=layer.layer) for key in family.without_lora
-        ):
+        elif weight.role not in _MULTIPLIED:
             yield name, IGNORED

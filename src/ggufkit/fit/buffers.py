@@ -133,6 +133,9 @@ def _compute_buffer(decoder: Decoder, context: int, options: RunOptions) -> int:
     for layer in decoder.layers:
         # Flash attention stores no scores, but copies the mask to float16.
         scores = mask // 2 if options.flash_attention else layer.heads * _cells(layer.cache, context, options)
-        queries = 0 if layer.cache.has_values else 3 * layer.heads * layer.head_dim  # MLA's are large
+        queries = 0
+        if not layer.cache.has_values:  # MLA's queries are large, and leave gaps that the logits cannot use
+            queries = 7 * layer.heads * layer.head_dim // 3
+            steps.append(decoder.vocab_size + 5 * decoder.hidden_size)
         steps += [hidden + mask + scores + queries, hidden + mask // 2 + 3 * layer.intermediate_size]
     return _F32_BYTES * min(context, _UBATCH) * max(steps)

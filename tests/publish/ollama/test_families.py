@@ -5,6 +5,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+import ggufkit
 from fixtures.checkpoints import cosines, edit_config, load_reference, reference_logits, run_reference
 from fixtures.comparison import convert
 from fixtures.families import all_cases, cases_of, declared, decoder_families
@@ -64,6 +65,14 @@ def test_what_no_key_can_tell_it_is_warned_of(name, ollama, tmp_path):
     assert "Ollama 0.24" in said and cause in said
     widen_window(folder, file)
     assert difference(ollama, ollama.create_plain(file), folder, TEXT) > CLOSE
+
+
+@pytest.mark.slow
+def test_deepseek_v3_matches_with_the_pre_tokenizer_that_is_advised(ollama, tmp_path):
+    folder = OTHER["deepseek2"][0](tmp_path / "model")
+    file, said = convert(folder, vocabulary=ggufkit.VocabOptions(pre="hunyuan-dense"))
+    assert "Ollama" not in said
+    assert difference(ollama, ollama.create_plain(file), folder, TEXT) < CLOSE
 
 
 @pytest.mark.slow

@@ -117,8 +117,25 @@ def _decoder_embeddings(hparams: Hparams) -> Iterator[str]:
         yield "takes the last token's embedding, whatever the pooling"
 
 
+def _deepseek(hparams: Hparams, reporter: Reporter) -> None:
+    """Its own engine takes only DeepSeek-V3's pre-tokenizer, and leaves the rest to its copy of llama.cpp."""
+    if hparams.model.metadata.optional("tokenizer.ggml.pre", str) == "deepseek-v3":
+        reporter.warn(
+            "Ollama 0.24 runs this file in its own engine, which scales the attention scores differently and "
+            "ignores the groups of experts. For Ollama, convert with --pre hunyuan-dense: that splits text "
+            "alike, and Ollama then uses llama.cpp, which is not affected."
+        )
+    elif not hparams.count("attention.q_lora_rank", 0) and hparams.layers not in (26, 27):
+        reporter.note("Ollama 0.24 cannot load this model, because it has no q_lora_rank. llama.cpp can.")
+
+
+_REPORTS = {"deepseek2": _deepseek}
+
+
 def warn_of_ollama(hparams: Hparams, reporter: Reporter) -> None:
     architecture = hparams.model.architecture
+    if report := _REPORTS.get(architecture):
+        report(hparams, reporter)
     differences = None if hparams.model.purpose == "reranker" else _DIFFERENCES.get(architecture)
     if hparams.model.purpose == "embedding" and architecture != "bert":
         if architecture in NO_EMBEDDINGS:

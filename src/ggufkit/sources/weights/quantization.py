@@ -11,6 +11,7 @@ from ggufkit.format.views import computed_tensor
 from ggufkit.runtime.errors import GgufkitError, listing
 from ggufkit.sources.config import Config
 from ggufkit.sources.weights.dtypes import Fp8Tensor
+from ggufkit.sources.weights.int4 import is_trained_int4, unpack_int4
 
 _NAMES = {"gptq": "GPTQ", "awq": "AWQ"}
 _FP8_METHODS = ("fp8", "fbgemm_fp8")
@@ -37,16 +38,19 @@ class Quantization:
 
     def __init__(self, config: Config, label: str, *, is_base: bool) -> None:
         self._label, self._is_base = label, is_base
+        self._is_int4 = False
         self._fp8_blocks = self._read(config)
 
     def dequantize(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """With FP8 as F32. MXFP4 stays as it is, because GGUF can hold it."""
+        """With FP8 and Kimi's integers as F32. MXFP4 stays as it is, because GGUF can hold it."""
         for name, tensor in tensors.items():
             if tensor.type is TensorType.I32 and name.removesuffix(".weight") + ".scales" in tensors:
                 raise self._refusal("MLX")
             for ending, method in _PACKED_ENDINGS.items():
                 if name.endswith(ending):
                     raise self._refusal(method)
+        if self._is_int4:
+            tensors = unpack_int4(tensors, self._label)
         return _with_scales(tensors, self._fp8_blocks, self._label)
 
     def _read(self, config: Config) -> BlockSizes | None:
@@ -72,6 +76,9 @@ class Quantization:
             weights = [groups.section(name).section("weights") for name in groups.fields]
             if _is_plain_fp8(settings, weights):
                 return _block_sizes(group.fields.get("block_structure") for group in weights)
+            if is_trained_int4(config, settings, weights):
+                self._is_int4 = True
+                return None
             method += f" ({settings.text('format', 'not plain FP8')})"
         if method == "bitsandbytes" or (
             not method and any(settings.flag(f"load_in_{bits}bit", False) for bits in (4, 8))
