@@ -95,6 +95,38 @@ def expert_checkpoint(folder):
         save_file({name: noise[: shape.numel()].view(shape)}, path)
 
 
+def deepseek_checkpoint(folder):
+    """DeepSeek-V3 in FP8, as published, with a quarter of its widths and heads, and 3 layers of experts."""
+    import torch
+    import transformers
+    from safetensors.torch import save_file
+
+    from fixtures.families.deepseek import FP8, in_fp8
+    from fixtures.tokenizers import save_byte_level_bpe
+
+    save_byte_level_bpe(Path(folder))
+    sizes = {"hidden_size": 1792, "intermediate_size": 4608, "moe_intermediate_size": 512}
+    sizes |= {"q_lora_rank": 384, "num_attention_heads": 32, "num_key_value_heads": 32, "vocab_size": 32320}
+    config = transformers.DeepseekV3Config(**sizes, num_hidden_layers=4, first_k_dense_replace=1)
+    with torch.device("meta"):
+        state = transformers.DeepseekV3ForCausalLM(config).state_dict()
+    config.quantization_config = FP8
+    config.save_pretrained(folder)
+    torch.manual_seed(0)
+    for number, (name, tensor) in enumerate(state.items(), 1):
+        shapes = {name: tensor.shape}
+        if tensor.ndim == 3:  # transformers fuses the experts, and the published files do not
+            block, fused = name.rsplit(".", 1)
+            halves = ("down",) if fused == "down_proj" else ("gate", "up")
+            shape = tensor.shape[1] // len(halves), tensor.shape[2]
+            shapes = {f"{block}.{e}.{half}_proj.weight": shape for e in range(len(tensor)) for half in halves}
+        stored = {}
+        for part, shape in shapes.items():
+            values = torch.randn(shape) * 0.02 + ("norm" in part)
+            stored |= in_fp8(part, values.bfloat16())
+        save_file(stored, Path(folder) / f"model-{number:05}-of-{len(state):05}.safetensors")
+
+
 def small_checkpoint(folder, layers, vocabulary=None):
     from fixtures.checkpoints import save_checkpoint
 

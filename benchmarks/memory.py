@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 from dataclasses import asdict
 
 from benchmarks.speed import generated, shown
@@ -39,6 +40,20 @@ def experts(space):
     space.llama.complete(output, "It loads and runs", tokens=2)
 
 
+def deepseek(space):
+    checkpoint = generated(space.options.work_dir / "deepseek", "deepseek_checkpoint")
+    size = sum(path.stat().st_size for path in checkpoint.iterdir())
+    limit = size // 3
+    command = ["quantize", checkpoint, "Q4_K_M", "--calibrate", "--chunks", space.options.chunks]
+    label = (
+        f"`quantize --calibrate --max-memory {limit // 10**6}M`, a DeepSeek-V3 of {size / 1e9:.1f} GB in FP8"
+    )
+    output, cost = run(space, label, *command, "--max-memory", f"{limit // 10**6}M")
+    if cost.peak_mb * 1e6 > limit:
+        sys.exit("That is more than the limit.")
+    space.llama.complete(output, "It loads and runs", tokens=2)
+
+
 def small_model(space, layers):
     return generated(space.options.work_dir / f"small-{layers}", "small_checkpoint", layers)
 
@@ -71,7 +86,9 @@ def text(space):
         run(space, f"`imatrix --max-memory {limit}`, {path.stat().st_size // 1000} KB of text", *command)
 
 
-JOBS = {"peer": against_llama_imatrix} | {job.__name__: job for job in (experts, depth, vocabulary, text)}
+JOBS = {"peer": against_llama_imatrix} | {
+    job.__name__: job for job in (experts, deepseek, depth, vocabulary, text)
+}
 
 if __name__ == "__main__":
     parser = arguments(__doc__)
