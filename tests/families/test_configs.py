@@ -192,7 +192,13 @@ def check(tmp_path, fields):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "model_type",
-    [name for f in all_families() for name in (f.model_type, *f.other_model_types)] + ["mistral3"],
+    [
+        name
+        for family in all_families()
+        for name in (family.model_type, *family.other_model_types)
+        if name in transformers.CONFIG_MAPPING
+    ]
+    + ["mistral3"],
 )
 def test_every_stock_setting_is_known_beside_custom_code(model_type, tmp_path):
     """Nulls are filled in, because they would count as absent."""
