@@ -71,6 +71,9 @@ def prepare_for_chat(source: Source, metadata: Metadata, reporter: Reporter) -> 
                 "For a chat model, put its chat_template.jinja in the folder."
             )
         return metadata
+    if warning := drop_prefix_of_chats(source, metadata):
+        metadata["tokenizer.ggml.add_bos_token"] = boolean(False)
+        reporter.warn(warning)
     if chats_need_no_prefix(source, metadata):
         source.drop_space_prefix()
         metadata[SPACE_PREFIX] = boolean(False)
@@ -86,6 +89,22 @@ def prepare_for_chat(source: Source, metadata: Metadata, reporter: Reporter) -> 
                 "model was trained without, `gguf edit --set tokenizer.ggml.add_bos_token=false` removes it."
             )
     return metadata
+
+
+def drop_prefix_of_chats(source: Source, metadata: Metadata) -> str | None:
+    """GGUF has one BOS. Where a tokenizer adds more, as GLM's does, the chat template may write them all.
+
+    Then the source is made to add none, and the result is the warning for that.
+    """
+    prefix = "".join(source.tokens.get(token_id, "") for token_id in source.prefix_ids)
+    with suppress(GgufkitError):
+        if len(source.prefix_ids) > 1 and all(chat.text(metadata).startswith(prefix) for chat in PLAIN_CHATS):
+            source.drop_prefix()
+            return (
+                f"The tokenizer starts every text with {prefix}, and llama.cpp can add only one token, so it "
+                "adds none. The chat template writes them. Start a plain prompt with them yourself."
+            )
+    return None
 
 
 def chats_need_no_prefix(source: Source, metadata: Metadata) -> bool:

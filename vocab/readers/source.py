@@ -22,6 +22,7 @@ class Source(ABC):
     named_ids: dict[str, int]  # of "unk", "bos" and so on, as far as the file itself says
     prefix_ids: list[int]  # put before every text: BOS
     suffix_ids: list[int]  # put after it: EOS or SEP
+    dropped_prefix_ids: tuple[int, ...] = ()
     dropped_suffix_ids: tuple[int, ...] = ()
     space_prefix_varies = False  # only some of the texts between special tokens gain a space
 
@@ -41,6 +42,10 @@ class Source(ABC):
     def drop_eos(self) -> None:
         """Add nothing after a text. Training wants EOS there, but a model cannot continue such a prompt."""
         self.dropped_suffix_ids, self.suffix_ids = (*self.dropped_suffix_ids, *self.suffix_ids), []
+
+    def drop_prefix(self) -> None:
+        """Add nothing before a text."""
+        self.dropped_prefix_ids, self.prefix_ids = (*self.dropped_prefix_ids, *self.prefix_ids), []
 
     def decode_piece(self, piece: str) -> str:
         return piece.replace(SPACE, " ")

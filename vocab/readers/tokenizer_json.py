@@ -122,7 +122,7 @@ class JsonSource(Source):
             ids: list[int] = self.tokenizer.encode(text).ids
         except Exception as error:
             raise GgufkitError(f"{self.path} cannot tokenize this text: {error}.") from error
-        return ids[: len(ids) - len(self.dropped_suffix_ids)]
+        return ids[len(self.dropped_prefix_ids) : len(ids) - len(self.dropped_suffix_ids)]
 
     def drop_space_prefix(self) -> None:
         pre_tokenizer = self.tokenizer.pre_tokenizer

@@ -31,7 +31,12 @@ from ggufkit.verify.values import ERRORS, scan_tensors
 from ggufkit.vocab.checks.metadata import generates, vocabulary_checks
 from ggufkit.vocab.checks.parity import compare
 from ggufkit.vocab.checks.probes import PROBES
-from ggufkit.vocab.export.chat import NO_LEADING_SPACE, SPACE_PREFIX, chats_need_no_prefix
+from ggufkit.vocab.export.chat import (
+    NO_LEADING_SPACE,
+    SPACE_PREFIX,
+    chats_need_no_prefix,
+    drop_prefix_of_chats,
+)
 from ggufkit.vocab.llama_cpp.tokenizer import Tokenizer
 from ggufkit.vocab.options import VocabOptions
 from ggufkit.vocab.readers.detect import read_source
@@ -133,11 +138,13 @@ def _parity_check(model: Model, origin: Path | Repository, base: StrPath | None)
             source = read_source(folder)
         if generates(model.metadata) and not tokenizer.adds_eos:
             source.drop_eos()
+        unprefixed = None if tokenizer.adds_bos else drop_prefix_of_chats(source, model.metadata)
         unspaced = model.metadata.optional(SPACE_PREFIX, bool) is False
         if unspaced := unspaced and chats_need_no_prefix(source, model.metadata):
             source.drop_space_prefix()
         parity = compare(source, encode, len(tokenizer))
-        return replace(parity, warnings=(*parity.warnings, *[NO_LEADING_SPACE] * unspaced)).check(_PARITY)
+        warnings = filter(None, (*parity.warnings, unprefixed, NO_LEADING_SPACE * unspaced))
+        return replace(parity, warnings=tuple(warnings)).check(_PARITY)
     theirs = Tokenizer(read_gguf_model(origin).metadata)
     try:
         differing = [
