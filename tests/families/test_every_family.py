@@ -113,7 +113,8 @@ def test_llama_cpp_matches_transformers(converted, llama):
 def test_an_adapter_in_llama_cpp_matches_peft(converted, llama, tmp_path):
     """It fails for a matrix that llama.cpp does not adapt, until the family's `without_lora` names it."""
     family, reference = family_of_model(read_model(converted.file)), deepcopy(converted.reference)
-    skipped = [family.weights[name].source.split(".")[-2] for name in family.without_lora]
+    refused = *family.without_lora, *family.aborts_with_lora
+    skipped = [family.weights[name].source.split(".")[-2] for name in refused]
     patterns = {"rank_pattern": {"k_proj|gate_up_proj": 2}, "alpha_pattern": {"v_proj|down_proj": 1}}
     options = {"r": 6, "lora_alpha": 2, "use_rslora": True} | patterns | every_matrix(reference, skipped)
     trained = save_adapter(tmp_path / "adapter", reference, **options).get_base_model()

@@ -9,6 +9,7 @@ from ggufkit.families.spec import Family
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 IGNORED = "llama.cpp loads an adapter's factors for it, and never applies them"
 TIED = "the base has one matrix for its embedding and its output head, and llama.cpp can adapt neither"
+_ABORTS = "llama.cpp aborts on an adapter for it in this architecture"
 _SHARED = "the encoder and the decoder share it in GGUF, and PEFT adapts each use apart"
 _MULTIPLIED = (Role.ATTENTION, Role.FEED_FORWARD, Role.EXPERTS, Role.ROUTER)
 
@@ -22,6 +23,8 @@ def _obstacles(family: Family, hparams: Hparams, is_tied: bool) -> Iterator[tupl
     for name, weight, layer in family.table(hparams):
         if name in (key.format(n=layer.layer) for key in family.without_lora):
             yield name, IGNORED
+        elif name in (key.format(n=layer.layer) for key in family.aborts_with_lora):
+            yield name, _ABORTS
         elif name in (EMBEDDING, HEAD):
             # A tied head has the embedding's name, so llama.cpp gives it the embedding's factors, and aborts.
             if is_tied and not family.only_embeds:

@@ -149,6 +149,7 @@ class Family(ModelSpec):
     describe: Callable[[Config, Reporter], Description]
     other_model_types: tuple[str, ...] = ()
     without_lora: tuple[str, ...] = ()  # matrices in `weights` that llama.cpp multiplies without an adapter
+    aborts_with_lora: tuple[str, ...] = ()  # and those on which it aborts with one
     recognises: Callable[[Model], bool] = lambda model: True  # among the GGUF files of its architecture
     only_embeds: bool = False  # an encoder, which has no head to generate with
     config_keys: str = ""  # the fields of stock configs, beyond the usual ones and those with defaults
