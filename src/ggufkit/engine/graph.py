@@ -31,8 +31,8 @@ class Step:
     prefix: str = ""  # of its tensors' names, where that is not its layer's
 
     def only(self, when: Condition) -> Self:
-        """This step in some layers only."""
-        return replace(self, when=when)
+        """This step in some of its layers only."""
+        return replace(self, when=lambda hparams: self.when(hparams) and when(hparams))
 
     def under(self, prefix: str) -> Self:
         """This step with its tensors under a prefix such as `v.deepstack.{n}.`."""

@@ -71,6 +71,7 @@ class Hparams:
     logit_softcap = 0.0  # which means none
     residual_scale = 1.0  # of what each residual step adds
     has_bidirectional_images = False  # an image's tokens attend to all of each other
+    caches_unused_layers = False  # llama.cpp gives a cache to prediction layers that it never runs
     # What llama.cpp takes for a sliding window's keys where they are absent. With no period, no layer slides.
     default_period: int | None = None
     default_window: int | None = None

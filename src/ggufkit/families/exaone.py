@@ -24,7 +24,7 @@ class ExaoneHparams(Hparams):
         return self.layers == _HYBRID_LAYERS and super().is_sliding
 
 
-def _rotating_layers(config: Config) -> list[bool]:
+def rotating_layers(config: Config) -> list[bool]:
     layers, pattern = config.count("num_hidden_layers"), config.fields.get("sliding_window_pattern")
     if "sliding_window" not in config:
         return [True] * layers
@@ -37,7 +37,7 @@ def _rotating_layers(config: Config) -> list[bool]:
 
 def describe_exaone4(config: Config, reporter: Reporter) -> Description:
     decoder.require_heads_to_fill_hidden_size(config)
-    description, rotating = decoder.describe_decoder(config, reporter), _rotating_layers(config)
+    description, rotating = decoder.describe_decoder(config, reporter), rotating_layers(config)
     if len(rotating) == _HYBRID_LAYERS:
         period = describe_period(config, rotating, _PERIOD)
         return description | {"attention.sliding_window": u32(config.count("sliding_window"))} | period

@@ -12,13 +12,16 @@ from ggufkit.sources.config import Config
 
 _SHORT, _LONG = "rope_factors_short", "rope_factors_long"
 
+FUSED_FEED_FORWARD = {
+    "blk.{n}.ffn_up.weight": FeedForward(f"{MLP}.gate_up_proj.weight", "hidden_size 2*intermediate_size"),
+    "blk.{n}.ffn_down.weight": FeedForward(f"{MLP}.down_proj.weight", "intermediate_size hidden_size"),
+}
 FUSED = {
     "rope_factors_long.weight": Parameter(None, "rope_pairs", optional=True),
     "rope_factors_short.weight": Parameter(None, "rope_pairs", optional=True),
     "blk.{n}.attn_qkv.weight": Attention(f"{SELF_ATTN}.qkv_proj.weight", "hidden_size qkv_dim"),
     "blk.{n}.attn_output.weight": Attention(f"{SELF_ATTN}.o_proj.weight", "hidden_size hidden_size"),
-    "blk.{n}.ffn_up.weight": FeedForward(f"{MLP}.gate_up_proj.weight", "hidden_size 2*intermediate_size"),
-    "blk.{n}.ffn_down.weight": FeedForward(f"{MLP}.down_proj.weight", "intermediate_size hidden_size"),
+    **FUSED_FEED_FORWARD,
 }
 
 
@@ -52,10 +55,14 @@ def attention(m: Ops, x: Tensor) -> Tensor:
     return x + m.linear("attn_output", m.attend(q, k, v))
 
 
+def fused_glu(m: Ops, x: Tensor) -> Tensor:
+    gate, up = m.linear("ffn_up", x).chunk(2, dim=-1)
+    return m.linear("ffn_down", m.silu(gate) * up)
+
+
 @step("ffn_up", "ffn_down", residual=True)
 def feed_forward(m: Ops, x: Tensor) -> Tensor:
-    gate, up = m.linear("ffn_up", m.rms_norm("ffn_norm", x)).chunk(2, dim=-1)
-    return x + m.linear("ffn_down", m.silu(gate) * up)
+    return x + fused_glu(m, m.rms_norm("ffn_norm", x))
 
 
 PHI3 = Family(

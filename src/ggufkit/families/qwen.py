@@ -34,11 +34,19 @@ def describe_qwen2(config: Config, reporter: Reporter) -> Description:
     return describe_qwen(config, reporter)
 
 
-def describe_qwen3_moe(config: Config, reporter: Reporter) -> Description:
-    if not config.flag("norm_topk_prob", False):
-        raise config.unsupported("expert shares that are not normalised (norm_topk_prob)")
+def require_experts_in_every_layer(config: Config) -> None:
     if config.fields.get("mlp_only_layers") or config.count("decoder_sparse_step", 1) != 1:
         raise config.unsupported("layers without experts")
+
+
+def require_normalised_shares(config: Config) -> None:
+    if not config.flag("norm_topk_prob", False):
+        raise config.unsupported("expert shares that are not normalised (norm_topk_prob)")
+
+
+def describe_qwen3_moe(config: Config, reporter: Reporter) -> Description:
+    require_normalised_shares(config)
+    require_experts_in_every_layer(config)
     return _describe(config, reporter, slides=True) | experts.describe_experts(config)
 
 

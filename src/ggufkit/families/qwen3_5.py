@@ -1,23 +1,21 @@
 """Qwen3.5 and 3.6, dense and with experts. Most layers use linear attention, and every few a full one."""
 
-from dataclasses import replace
-
 from ggufkit.engine.graph import Graph, Ops, Step, Tensor, step
-from ggufkit.engine.hparams import LayerCache, Rope
+from ggufkit.engine.hparams import LayerCache
 from ggufkit.families.config.rope import RopeSupport
 from ggufkit.families.config.windows import FULL
-from ggufkit.families.layers import decoder, experts, linear_attention, mrope, prediction
+from ggufkit.families.layers import decoder, experts, gated_expert, linear_attention, mrope, prediction
 from ggufkit.families.layers.decoder import LAYER, MLP, SELF_ATTN
 from ggufkit.families.spec import Description, Family
-from ggufkit.families.table import Attention, FeedForward, Norm, Router, only
-from ggufkit.format.metadata import u32
+from ggufkit.families.table import Attention, Norm, only
+from ggufkit.format.metadata import Value, u32
 from ggufkit.runtime.progress import Reporter
 from ggufkit.sources.config import Config
 
 _INTERVAL = 4
 
 
-class HybridHparams(linear_attention.LinearHparams, experts.FusableHparams, mrope.MropeHparams):
+class HybridHparams(linear_attention.LinearHparams, experts.FusableHparams, gated_expert.GatedExpertHparams):
     @property
     def is_prediction(self) -> bool:
         """llama.cpp's converter appends the multi-token prediction layers, which only drafting runs."""
@@ -32,17 +30,9 @@ class HybridHparams(linear_attention.LinearHparams, experts.FusableHparams, mrop
     def cache(self) -> LayerCache:
         return self.recurrent_cache if self.is_linear else super().cache
 
-    @property
-    def shexp_size(self) -> int:
-        """The shared expert's intermediate size."""
-        return self.count("expert_shared_feed_forward_length", 0) or self.intermediate_size
 
-
-class DraftHparams(HybridHparams):
-    @property
-    def rope(self) -> Rope:
-        """Its spans are text, whose three positions are equal."""
-        return replace(super().rope, axes=())
+class MultimodalHparams(HybridHparams, mrope.MropeHparams):
+    """A draft needs no M-RoPE: its spans are text, whose three positions are equal."""
 
 
 FULL_ATTENTION = {
@@ -60,14 +50,10 @@ BODY = {
     **only(lambda hparams: not hparams.is_linear, FULL_ATTENTION),
     **only(lambda hparams: hparams.is_prediction, decoder.norms_plus_one(prediction.WEIGHTS)),
 }
-_SHARED = f"{MLP}.shared_expert"
 EXPERTS = {
     **experts.router_weight(f"{MLP}.gate.weight"),
     **experts.fusable_expert_weights(f"{MLP}.experts"),
-    "blk.{n}.ffn_gate_inp_shexp.weight": Router(f"{_SHARED}_gate.weight", "hidden_size 1"),
-    "blk.{n}.ffn_gate_shexp.weight": FeedForward(f"{_SHARED}.gate_proj.weight", "hidden_size shexp_size"),
-    "blk.{n}.ffn_up_shexp.weight": FeedForward(f"{_SHARED}.up_proj.weight", "hidden_size shexp_size"),
-    "blk.{n}.ffn_down_shexp.weight": FeedForward(f"{_SHARED}.down_proj.weight", "shexp_size hidden_size"),
+    **gated_expert.WEIGHTS,
 }
 
 
@@ -83,21 +69,22 @@ def _full_attention_interval(config: Config) -> int:
     return interval
 
 
-def describe_dense(config: Config, reporter: Reporter) -> Description:
+def describe_hybrid(config: Config) -> dict[str, Value]:
     if config.flag("attention_bias", False):
         raise config.unsupported("biases in attention")
+    interval = _full_attention_interval(config)
+    return linear_attention.describe(config) | {"full_attention_interval": u32(interval)}
+
+
+def describe_dense(config: Config, reporter: Reporter) -> Description:
     description = decoder.describe_decoder(config, reporter, RopeSupport(partial=True))
     description = mrope.with_interleaved_sections(description, config, [11, 11, 10], reporter)
-    return description | {
-        **linear_attention.describe(config),
-        "full_attention_interval": u32(_full_attention_interval(config)),
-    }
+    return description | describe_hybrid(config)
 
 
 def describe_mixture(config: Config, reporter: Reporter) -> Description:
-    shared = config.count("shared_expert_intermediate_size")
-    dense = describe_dense(replace(config, fields={**config.fields, "intermediate_size": shared}), reporter)
-    return dense | experts.describe_experts(config) | {"expert_shared_feed_forward_length": u32(shared)}
+    dense = config.with_fields(intermediate_size=config.count("shared_expert_intermediate_size"))
+    return describe_dense(dense, reporter) | gated_expert.describe(config)
 
 
 @step("attn_q attn_k attn_v", "attn_output", residual=True)
@@ -114,11 +101,10 @@ def dense_feed_forward(m: Ops, x: Tensor) -> Tensor:
     return x + decoder.glu(m, m.silu, m.rms_norm("post_attention_norm", x))
 
 
-@step(*experts.SHARED_INPUTS, "ffn_gate_inp ffn_gate_inp_shexp ffn_gate_shexp ffn_up_shexp", "ffn_down_shexp")
+@step(*gated_expert.SHARED_INPUTS)
 def mixture_feed_forward(m: Ops, x: Tensor) -> Tensor:
     normed = m.rms_norm("post_attention_norm", x)
-    share = m.linear("ffn_gate_inp_shexp", normed).sigmoid()
-    return x + experts.swiglu_experts(m, normed) + share * decoder.glu(m, m.silu, normed, "_shexp")
+    return x + experts.swiglu_experts(m, normed) + gated_expert.output(m, normed)
 
 
 def _graph(feed_forward: Step) -> Graph:
@@ -135,7 +121,7 @@ def _with_draft(family: Family, feed_forward: Step) -> Family:
         prediction.draft_graph(gated_attention, feed_forward),
     )
     return family.variant(
-        draft=family.variant(weights=weights, graph=graph, hparams=DraftHparams, draft=None)
+        draft=family.variant(weights=weights, graph=graph, hparams=HybridHparams, draft=None)
     )
 
 
@@ -150,7 +136,7 @@ QWEN3_5 = Family(
     weights=BODY | decoder.FEED_FORWARD,
     describe=describe_dense,
     graph=_graph(dense_feed_forward),
-    hparams=HybridHparams,
+    hparams=MultimodalHparams,
     config_keys="full_attention_interval attn_output_gate mlp_only_layers mtp_use_dedicated_embeddings",
     config_defaults={
         "hidden_size": 4096,

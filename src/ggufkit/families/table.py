@@ -38,6 +38,10 @@ def with_biases(table: Table) -> Table:
     return dict(chain(*zip(table.items(), biases(table).items(), strict=True)))
 
 
+def optional(table: Table) -> Table:
+    return {name: replace(weight, optional=True) for name, weight in table.items()}
+
+
 def only(condition: Condition, table: Table, *names: str) -> Table:
     """The table, or its layer weights with those names, under a further condition."""
 

@@ -55,7 +55,9 @@ def decoder_of(model: Model) -> Decoder:
     # Where llama.cpp has a default window, it does not take one of 0 to mean none.
     if hparams.default_window and not hparams.count("attention.sliding_window", 1):
         raise GgufkitError("The file gives its sliding layers a window of 0.")
-    layers = family.network(model).layers.values() if family else map(hparams.at, range(hparams.layers))
+    layers = [hparams.at(layer) for layer in range(hparams.layers)]
+    if family and not hparams.caches_unused_layers:
+        layers = list(family.network(model).layers.values())
     return Decoder(hparams.hidden_size, hparams.vocab_size, hparams.context, tuple(map(_layer, layers)))
 
 

@@ -75,7 +75,7 @@ def _gpt_oss(hparams: Hparams) -> Iterator[str]:
 
 
 _DIFFERENCES: dict[str, Callable[[Hparams], Iterator[str]]] = {
-    **dict.fromkeys(("qwen3", "qwen3moe", "qwen35", "qwen35moe", "lfm2", "lfm2moe"), _qwen),
+    **dict.fromkeys(("qwen3", "qwen3moe", "qwen3next", "qwen35", "qwen35moe", "lfm2", "lfm2moe"), _qwen),
     **dict.fromkeys(("qwen3vl", "qwen3vlmoe"), _qwen3_vl),
     "mistral3": _mistral3,
     "gemma3": _gemma3,
@@ -87,6 +87,7 @@ NO_EMBEDDINGS = (
     "qwen2vl",
     "qwen3vl",
     "qwen3vlmoe",
+    "qwen3next",
     "qwen35",
     "qwen35moe",
     "gemma3",

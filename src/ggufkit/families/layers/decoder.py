@@ -27,6 +27,8 @@ ENDS = {
     "output_norm.weight": Norm("model.norm.weight"),
     "output.weight": Head("lm_head.weight", "hidden_size vocab_size", optional=True),
 }
+# For the architectures whose head llama.cpp cannot tie. A tied one is written as a copy.
+UNTIED_ENDS = ENDS | {"output.weight": Head("lm_head.weight", "hidden_size vocab_size")}
 NORMS = {
     "blk.{n}.attn_norm.weight": Norm(f"{LAYER}.input_layernorm.weight"),
     "blk.{n}.ffn_norm.weight": Norm(f"{LAYER}.post_attention_layernorm.weight"),

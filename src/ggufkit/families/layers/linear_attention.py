@@ -1,4 +1,8 @@
-"""Qwen3.5's linear-attention layer, a gated delta network: its tensors, hyperparameters and step."""
+"""The gated delta network of Qwen3-Next and Qwen3.5: its tensors, hyperparameters and steps."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -9,6 +13,7 @@ from ggufkit.families.table import Attention, Bias, Convolution, Norm, Parameter
 from ggufkit.format import model
 from ggufkit.format.metadata import Value, u32
 from ggufkit.format.views import computed, reordered_columns, reordered_rows
+from ggufkit.runtime.errors import GgufkitError
 from ggufkit.sources.config import Config
 
 
@@ -78,10 +83,38 @@ def _kernels(tensor: model.Tensor, hparams: LinearHparams) -> model.Tensor:
 
 
 def _decay_rates(tensor: model.Tensor, hparams: LinearHparams) -> model.Tensor:
-    return computed(_v_columns(tensor, hparams), lambda logarithms: -np.exp(logarithms))
+    return computed(tensor, lambda logarithms: -np.exp(logarithms))
+
+
+def _v_decay_rates(tensor: model.Tensor, hparams: LinearHparams) -> model.Tensor:
+    return _decay_rates(_v_columns(tensor, hparams), hparams)
+
+
+def _parts(wanted: slice, tensor: model.Tensor, hparams: LinearHparams) -> model.Tensor:
+    """Of a matrix in which each key head has its query, its key, its values and their gates."""
+    if tensor.row_count != hparams.conv_dim + hparams.value_dim:
+        raise GgufkitError(f"{tensor.name} has {tensor.row_count} rows, which the linear heads do not give.")
+    by_key_head = np.arange(tensor.row_count).reshape(hparams.key_heads, -1)
+    sizes = hparams.state_size, hparams.state_size, hparams.value_dim // hparams.key_heads
+    order = np.concatenate([part.ravel() for part in np.hsplit(by_key_head, np.cumsum(sizes))[wanted]])
+    return replace(reordered_rows(tensor, order), shape=(tensor.row_length, len(order)))
 
 
 _ATTN = "model.layers.{n}.linear_attn"
+_QKVZ = f"{_ATTN}.in_proj_qkvz.weight"
+# Qwen3-Next's value heads stay grouped by key head, as in transformers.
+GROUPED_WEIGHTS = {
+    "blk.{n}.attn_qkv.weight": Attention(_QKVZ, "hidden_size conv_dim", partial(_parts, slice(0, 3))),
+    "blk.{n}.attn_gate.weight": Attention(_QKVZ, "hidden_size value_dim", partial(_parts, slice(3, 4))),
+    "blk.{n}.ssm_ba.weight": Attention(f"{_ATTN}.in_proj_ba.weight", "hidden_size 2*value_heads"),
+    "blk.{n}.ssm_conv1d.weight": Convolution(
+        f"{_ATTN}.conv1d.weight", "conv_kernel conv_dim", depthwise_kernels, float32=True
+    ),
+    "blk.{n}.ssm_a": Parameter(f"{_ATTN}.A_log", "value_heads", _decay_rates),
+    "blk.{n}.ssm_dt.bias": Bias(f"{_ATTN}.dt_bias", "value_heads"),
+    "blk.{n}.ssm_norm.weight": Norm(f"{_ATTN}.norm.weight", "state_size"),
+    "blk.{n}.ssm_out.weight": Attention(f"{_ATTN}.out_proj.weight", "value_dim hidden_size"),
+}
 WEIGHTS = {
     "blk.{n}.attn_qkv.weight": Attention(f"{_ATTN}.in_proj_qkv.weight", "hidden_size conv_dim", _v_rows),
     "blk.{n}.attn_gate.weight": Attention(f"{_ATTN}.in_proj_z.weight", "hidden_size value_dim", _v_rows),
@@ -90,20 +123,38 @@ WEIGHTS = {
     "blk.{n}.ssm_conv1d.weight": Convolution(
         f"{_ATTN}.conv1d.weight", "conv_kernel conv_dim", _kernels, float32=True
     ),
-    "blk.{n}.ssm_a": Parameter(f"{_ATTN}.A_log", "value_heads", _decay_rates),
+    "blk.{n}.ssm_a": Parameter(f"{_ATTN}.A_log", "value_heads", _v_decay_rates),
     "blk.{n}.ssm_dt.bias": Bias(f"{_ATTN}.dt_bias", "value_heads", _v_columns),
     "blk.{n}.ssm_norm.weight": Norm(f"{_ATTN}.norm.weight", "state_size"),
     "blk.{n}.ssm_out.weight": Attention(f"{_ATTN}.out_proj.weight", "value_dim hidden_size", _v_columns),
 }
 
 
+def _queries_keys_values(m: Ops, x: Tensor) -> Sequence[Tensor]:
+    sizes, mixed = LinearHparams(m.hparams.model), m.linear("attn_qkv", x)
+    heads = m.silu(m.causal_conv1d("ssm_conv1d", mixed)).reshape(*x.shape[:2], -1, sizes.state_size)
+    return heads.tensor_split([sizes.key_heads, 2 * sizes.key_heads], dim=2)
+
+
+def _attend(m: Ops, x: Tensor, q: Tensor, k: Tensor, v: Tensor, alpha: Tensor, beta: Tensor) -> Tensor:
+    log_decay = m.softplus(alpha + m.tensor("ssm_dt", ".bias")) * m.tensor("ssm_a", "")
+    output = m.rms_norm("ssm_norm", m.gated_delta_rule(q, k, v, log_decay, beta.sigmoid()))
+    return m.linear("ssm_out", output.flatten(2) * m.silu(m.linear("attn_gate", x)))
+
+
 @step("attn_qkv ssm_alpha ssm_beta attn_gate", "ssm_out", residual=True)
 def gated_delta_net(m: Ops, x: Tensor) -> Tensor:
-    sizes, normed = LinearHparams(m.hparams.model), m.rms_norm("attn_norm", x)
-    mixed = m.silu(m.causal_conv1d("ssm_conv1d", m.linear("attn_qkv", normed)))
-    heads = mixed.reshape(*x.shape[:2], -1, sizes.state_size)
-    q, k, v = heads.tensor_split([sizes.key_heads, 2 * sizes.key_heads], dim=2)
-    dt = m.softplus(m.linear("ssm_alpha", normed) + m.tensor("ssm_dt", ".bias"))
-    output = m.gated_delta_rule(q, k, v, dt * m.tensor("ssm_a", ""), m.linear("ssm_beta", normed).sigmoid())
-    gated = m.rms_norm("ssm_norm", output).flatten(2) * m.silu(m.linear("attn_gate", normed))
-    return x + m.linear("ssm_out", gated)
+    normed = m.rms_norm("attn_norm", x)
+    q, k, v = _queries_keys_values(m, normed)
+    return x + _attend(m, normed, q, k, v, m.linear("ssm_alpha", normed), m.linear("ssm_beta", normed))
+
+
+@step("attn_qkv ssm_ba attn_gate", "ssm_out", residual=True)
+def grouped_delta_net(m: Ops, x: Tensor) -> Tensor:
+    """For `GROUPED_WEIGHTS`. Each key head has its value heads' betas, and then their alphas."""
+    normed = m.rms_norm("attn_norm", x)
+    q, k, v = _queries_keys_values(m, normed)
+    by_key_head = m.linear("ssm_ba", normed).reshape(*k.shape[:3], 2, -1)
+    beta, alpha = (half.flatten(2) for half in by_key_head.unbind(3))
+    q, k = (heads.repeat_interleave(v.shape[2] // k.shape[2], dim=2) for heads in (q, k))
+    return x + _attend(m, normed, q, k, v, alpha, beta)

@@ -34,6 +34,14 @@ def is_prediction(hparams: Hparams) -> bool:
     return hparams.layer >= hparams.layers - hparams.count(COUNT_KEY, 0)
 
 
+UNUSED = only(is_prediction, WEIGHTS)  # which llama.cpp's converter writes, whether or not they can draft
+
+
+def own_layers(*steps: Step) -> tuple[Step, ...]:
+    """The steps, for the layers that are the text model's."""
+    return tuple(each.only(lambda layer: not is_prediction(layer)) for each in steps)
+
+
 @dataclass(frozen=True)
 class _InModule:
     """A checkpoint's tensors, with the prediction layer's under the names of an ordinary layer's."""

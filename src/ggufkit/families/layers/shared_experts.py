@@ -5,6 +5,7 @@ from gguf import ExpertGatingFuncType as Gating
 from ggufkit.engine.graph import Ops, Step, Tensor, step
 from ggufkit.engine.hparams import count_key
 from ggufkit.families.layers import decoder, experts
+from ggufkit.families.spec import Assembly
 from ggufkit.families.table import Bias, FeedForward, Table, only
 from ggufkit.format.metadata import Value, boolean, f32, u32
 from ggufkit.sources.config import Config
@@ -39,9 +40,9 @@ def shared_weights(module: str) -> Table:
     }
 
 
-def selection_bias(name: str) -> Table:
+def selection_bias(name: str | Assembly, optional: bool = True) -> Table:
     """It decides which experts are chosen, and not their shares."""
-    return {"blk.{n}.exp_probs_b.bias": Bias(name, "experts", optional=True)}
+    return {"blk.{n}.exp_probs_b.bias": Bias(name, "experts", optional=optional)}
 
 
 _MIXTURE = {
