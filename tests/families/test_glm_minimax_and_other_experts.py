@@ -21,6 +21,7 @@ from fixtures.families.glm4_moe import GLM_4_6, save_with_selection_bias
 from fixtures.families.minimax import M2
 from fixtures.families.qwen2_moe import A2_7B
 from fixtures.families.qwen3_next import NEXT, YARN
+from fixtures.mlx import mlx_layout
 from fixtures.readers import metadata_of
 from fixtures.real_shapes import CONFIGS, shaped_model
 from fixtures.rewriting import altered
@@ -117,6 +118,19 @@ def test_the_published_form_gives_the_file_of_transformers_5s(model_type, fields
 def test_variants_run_as_in_transformers(model_type, fields, llama, tmp_path):
     folder = save(tmp_path, model_type, **fields)
     assert_runs_as(reference_logits(folder, IDS), convert(folder)[0], llama)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["qwen3_next", "minimax_m2"])
+def test_a_checkpoint_saved_by_mlx_runs_as_its_source(model_type, llama, tmp_path):
+    def as_in_mlx(tensors):
+        held = mlx_layout(tensors, model_type)
+        tensors.clear()
+        tensors.update(held)
+
+    expected = reference_logits(folder := save(tmp_path, model_type), IDS)
+    edit_weights(folder, as_in_mlx)
+    assert_runs_as(expected, convert(folder)[0], llama)
 
 
 @pytest.mark.slow

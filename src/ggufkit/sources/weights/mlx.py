@@ -7,7 +7,7 @@ from ggufkit.format.model import Bytes, Tensor
 from ggufkit.format.views import computed, transposed
 from ggufkit.sources.config import Config
 
-# Qwen3.5's, LFM2's, Granite's and Nemotron-H's.
+# Qwen3-Next's, Qwen3.5's, LFM2's, Granite's and Nemotron-H's.
 _CONVOLUTION = (
     ".linear_attn.conv1d.weight",
     ".conv.conv.weight",
@@ -38,8 +38,8 @@ def _is_channels_last(tensor: Tensor) -> bool:
 def from_mlx(tensors: dict[str, Tensor], config: Config) -> dict[str, Tensor]:
     """From MLX's layout to transformers'."""
     model_type = config.text("model_type", "")
-    if model_type.startswith("qwen3_5"):
-        return {name: _from_mlx_qwen3_5(name, tensor) for name, tensor in tensors.items()}
+    if model_type.startswith(("qwen3_5", "qwen3_next")):
+        return {name: _unshifted(name, tensor) for name, tensor in tensors.items()}
     if model_type == "gpt2":
         renamed = {re.sub(r"^model\.", "transformer.", name): tensor for name, tensor in tensors.items()}
         return {
@@ -49,7 +49,7 @@ def from_mlx(tensors: dict[str, Tensor], config: Config) -> dict[str, Tensor]:
     return {name: _channels_first(name, tensor) for name, tensor in tensors.items()}
 
 
-def _from_mlx_qwen3_5(name: str, tensor: Tensor) -> Tensor:
+def _unshifted(name: str, tensor: Tensor) -> Tensor:
     if _SHIFTED_NORM.fullmatch(name):
         return computed(tensor, lambda values: values - 1)
     return _channels_first(name, tensor)
