@@ -1,8 +1,8 @@
-"""Checkpoints with model code of their own, under a class name that we know. That code is never run."""
+"""Checkpoints with model code of their own. That code is never run."""
 
 import re
 
-from ggufkit.families import all_families
+from ggufkit.families import all_families, is_renamed
 from ggufkit.families.spec import Family
 from ggufkit.runtime.errors import GgufkitError, listing
 from ggufkit.runtime.progress import Reporter
@@ -38,19 +38,46 @@ _BOOKKEEPING = re.compile(
 )
 _OTHER_MEDIA = re.compile(r"vision|image|audio|video|projector|spatial|^mm_")
 _MOST_NAMED = 20
+_IGNORING = (
+    "If those settings do not change the model, --ignore-custom-code converts it without them. "
+    "Otherwise it needs a converter that knows the model."
+)
 
 
-def check_custom_code(whole: Config, text: Config, family: Family, ignore: bool, reporter: Reporter) -> None:
-    """`text` is the text model's part of `whole`. Without an `auto_map`, no other code can run."""
-    entries = (entry for config in (whole, text) for entry in config.section("auto_map").fields)
-    if not any(entry.startswith("AutoModel") or entry == "AutoConfig" for entry in entries):
-        return
+def unread_settings(whole: Config, text: Config, family: Family) -> list[str]:
+    """Quoted. `text` is the text model's part of `whole`."""
     known = {*f"{_STOCK} {_NOT_THE_MODEL} {family.config_keys}".split(), *family.config_defaults}
     known |= set(family.old_fields)
     known |= set(_STOCK_EXPERTS.split() if family.has_experts else ())
     given = [key for key in text.fields if key in text]
     given += [key for key in whole.fields if key in whole and not _OTHER_MEDIA.search(key)]
-    own = [repr(key) for key in dict.fromkeys(given) if key not in known and not _BOOKKEEPING.search(key)]
+    return [repr(key) for key in dict.fromkeys(given) if key not in known and not _BOOKKEEPING.search(key)]
+
+
+def special_settings(family: Family) -> set[str]:
+    """Those that it has, and a Llama need not."""
+    return {*family.config_keys.split(), *family.config_defaults} - {*_STOCK.split(), *_STOCK_EXPERTS.split()}
+
+
+def _check_renamed(whole: Config, own: list[str], family: Family, ignore: bool, reporter: Reporter) -> None:
+    unread = f"It has settings that {family.model_type} does not read: {listing(own, _MOST_NAMED)}."
+    if own and not ignore:
+        raise GgufkitError(f"{whole.path} may not describe a {family.model_type} model. {unread}", _IGNORING)
+    reporter.warn(
+        f"{whole.path} names another class, whose code is not run, and is converted as {family.model_type}. "
+        f"{f'{unread} ' * bool(own)}Check the file with `gguf verify FILE --source MODEL`, and try it."
+    )
+
+
+def check_custom_code(whole: Config, text: Config, family: Family, ignore: bool, reporter: Reporter) -> None:
+    """`text` is the text model's part of `whole`. Without an `auto_map`, no other code can run."""
+    if is_renamed(whole):
+        _check_renamed(whole, unread_settings(whole, text, family), family, ignore, reporter)
+        return
+    entries = (entry for config in (whole, text) for entry in config.section("auto_map").fields)
+    if not any(entry.startswith("AutoModel") or entry == "AutoConfig" for entry in entries):
+        return
+    own = unread_settings(whole, text, family)
     stock_types = {name for stock in all_families() for name in (stock.model_type, *stock.other_model_types)}
     if (model_type := text.text("model_type", family.model_type)) not in stock_types:
         own.append(f"the model_type {model_type!r}")
@@ -67,7 +94,6 @@ def check_custom_code(whole: Config, text: Config, family: Family, ignore: bool,
     if not ignore:
         raise GgufkitError(
             f"{found} As a stock {family.model_type} model, it may give other results.",
-            "If those settings do not change the model, --ignore-custom-code converts it without them. "
-            "Otherwise it needs a converter that knows the model.",
+            _IGNORING,
         )
     reporter.warn(f"{found} It is converted as a stock {family.model_type} model, without them.")

@@ -27,10 +27,11 @@ class Parts:
 
 @dataclass(frozen=True)
 class ConfigOptions:
-    """Both are off by default, because each allows a file that may differ from its source."""
+    """All are off by default, because each allows a file that may differ from its source."""
 
     keep_context_length: bool = False  # claim the config's length, though the file is right for less
     ignore_custom_code: bool = False  # convert as the stock class, without what the checkpoint's code adds
+    family: str | None = None  # the model_type to convert a checkpoint of an unknown class as
 
 
 @dataclass(frozen=True)

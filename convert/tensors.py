@@ -166,14 +166,12 @@ def map_tensors(
     """The text model's."""
     tied = config.flag("tie_word_embeddings", False)
     mapped = map_table(family, hparams, stored, tied)
-    promised = max(int(config.real(name, 0)) for name in _PREDICTION_FIELDS)
-    predicting = _prediction_layers(stored, hparams.layers, promised)
-    unused = stored.unused({rf"layers\.{layer}\.": PREDICTION for layer in predicting})
+    unused = unused_tensors(config, hparams, stored)
     for what, dropped in mapped.checked(unused, config, family.model_type).items():
         if dropped := [tensor for tensor in dropped if not is_in_draft(family, tensor.name)]:
             report_left_out({what: dropped}, reporter)
     tensors = mapped.tensors
-    if promised and PREDICTION not in unused:
+    if _promised_layers(config) and PREDICTION not in unused:
         reporter.note(
             "The config promises multi-token prediction layers that the weights lack. They are left out."
         )
@@ -185,6 +183,15 @@ def map_tensors(
                 "The config ties the output head to the embedding, but the stored head differs. It is kept."
             )
     return tensors
+
+
+def unused_tensors(config: Config, hparams: Hparams, stored: StoredTensors) -> dict[str | None, list[Tensor]]:
+    predicting = _prediction_layers(stored, hparams.layers, _promised_layers(config))
+    return stored.unused({rf"layers\.{layer}\.": PREDICTION for layer in predicting})
+
+
+def _promised_layers(config: Config) -> int:
+    return max(int(config.real(name, 0)) for name in _PREDICTION_FIELDS)
 
 
 def _prediction_layers(stored: StoredTensors, first: int, promised: int) -> list[int]:

@@ -85,6 +85,7 @@ def test_errors_advise_keywords_in_python_and_options_on_the_command_line(gguf, 
         ("--parse-special", "calibrate=Calibration(parse_special=True)"),
         ("--pre", "vocabulary=VocabOptions(pre=...)"),
         ("--allow-tokenizer-mismatch", "vocabulary=VocabOptions(allow_mismatch=True)"),
+        ("--family qwen3_moe", 'config=ConfigOptions(family="qwen3_moe")'),
         ("--ignore-custom-code", "config=ConfigOptions(ignore_custom_code=True)"),
     ],
 )

@@ -18,6 +18,7 @@ from fixtures.checkpoints import cosines, load_reference, mean_divergence, run_r
 from fixtures.families import all_cases
 from fixtures.readers import imatrix_difference, types_of
 from fixtures.tokenizers import read_json
+from ggufkit.convert.renamed import closest_family
 from ggufkit.engine.machine import Machine
 from ggufkit.engine.runner import Runner
 from ggufkit.families import family_of_model
@@ -26,6 +27,8 @@ from ggufkit.quantize.plan.file_plan import plan_file
 from ggufkit.quantize.plan.overrides import Overrides
 from ggufkit.quantize.plan.presets import PRESETS
 from ggufkit.runtime.progress import Reporter
+from ggufkit.sources.checkpoint import read_checkpoint
+from ggufkit.sources.location import Repository
 
 CASES = all_cases()
 TOKENS = 96  # more than any case's sliding window
@@ -196,6 +199,16 @@ def test_imatrix_matches_llama_imatrix_or_hooks(converted, llama, text_file, tmp
     calibration = ggufkit.Calibration(files=[text_file], chunk_size=CHUNK_SIZE, chunks=CHUNKS)
     ours = ggufkit.compute_imatrix(converted.checkpoint, tmp_path / "ours.gguf", calibration=calibration)
     assert imatrix_difference(ours.path, theirs) < 0.01
+
+
+def test_under_another_name_the_family_is_found(converted):
+    """If another one is, this family's `config_keys` lack the settings that tell the two apart."""
+    checkpoint = read_checkpoint(Repository(converted.checkpoint, Reporter()))
+    config, unknown = checkpoint.config, {"architectures": ["NovelForCausalLM"], "model_type": "novel"}
+    if "text_config" in config:
+        config = config.with_fields(text_config=config.fields["text_config"] | unknown)
+    match = closest_family(replace(checkpoint, config=config.with_fields(**unknown)))
+    assert (match.family.architecture, match.unread) == (read_model(converted.file).architecture, [])
 
 
 def test_presets_give_llama_quantizes_types_and_spare_what_must_stay_f32(converted, llama):

@@ -6,10 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 from huggingface_hub import constants, scan_cache_dir
+from safetensors.torch import load_file
 
 import ggufkit
 from fixtures.adapters import save_adapter
-from fixtures.checkpoints import edit_config
+from fixtures.checkpoints import edit_config, save_checkpoint
+from fixtures.comparison import NARROW
 from fixtures.opened import open_weights, refusal, saved_weights
 from fixtures.tokenizers import write_json
 from ggufkit.format.reader import read_model
@@ -49,6 +51,27 @@ def test_a_pickle_is_downloaded_where_there_is_nothing_else(hub, bare, state):
     hub.publish(ID, bare, {"optimizer.pt": b"never read"})
     assert open_weights(ID).equals(state)
     assert "optimizer.pt" not in hub.downloads(ID)
+
+
+@pytest.mark.parametrize(
+    ("form", "found"),
+    [
+        ("single", "tensors and settings fit the family qwen3"),
+        ("shards", "tensor names and settings fit the family qwen3"),
+        ("pickle", "compared only once downloaded"),
+    ],
+)
+def test_a_family_is_found_for_an_unknown_class_without_its_weights(form, found, gguf, hub, tmp_path):
+    size, kind = "100KB" if form == "shards" else "1GB", "llama" if form == "pickle" else "qwen3"
+    folder = save_checkpoint(tmp_path / "model", kind, shard_size=size, **NARROW)
+    edit_config(folder, architectures=["NovelForCausalLM"], model_type="novel")
+    if form == "pickle":
+        torch.save(load_file(path := folder / "model.safetensors"), folder / "pytorch_model.bin")
+        path.unlink()
+    hub.publish(ID, folder)
+    assert gguf("convert", ID, status=1).failed_with(found, f"--family {kind}")
+    assert all(name.endswith(".json") for name in hub.downloads(ID))
+    assert sum(stop - start for _, start, stop in hub.ranges) < 5000
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,8 @@ Result = TypeVar("Result")
 
 # A command in backticks keeps its options.
 _OPTION = re.compile(
-    r"`[^`]*`|(?<![^\s(])(--[a-z][a-z-]*|-[ofc])(?=[\s,:;)]|\.(?!\S)|$)( (?:best|[A-Z]+)\b)?"
+    r"`[^`]*`|(?<![^\s(])(--[a-z][a-z-]*|-[ofc])(?=[\s,:;)]|\.(?!\S)|$)"
+    r"( (?:best|[A-Z]+)\b|(?<=--family) [\w-]+)?"
 )
 _RENAMED = {
     "-o": "output",
@@ -67,7 +68,8 @@ def _as_keyword(found: re.Match[str], parameters: Mapping[str, Parameter]) -> st
     for keyword, group in _CLASSES.items():
         field = signature(group).parameters.get(_RENAMED_FIELDS.get(option, name))
         if field and keyword in parameters:
-            return f"`{keyword}={group.__name__}({field.name}={True if field.default is False else '...'})`"
+            value = f'"{found[2][1:]}"' if option == "--family" and found[2] else "..."
+            return f"`{keyword}={group.__name__}({field.name}={True if field.default is False else value})`"
     if name not in parameters:
         return found[0]
     if parameters[name].default is False:

@@ -174,6 +174,7 @@ def verify_file(
     *,
     source: ModelSource | None = None,
     llama_cpp: StrPath | None = None,
+    config: ConfigOptions | None = None,
     revision: str | None = None,
     base: StrPath | None = None,
     threads: int | None = None,
@@ -184,5 +185,5 @@ def verify_file(
     from ggufkit.pipeline.verify import verify
 
     reporter, compute = Reporter(on_event), Compute.of(threads)
-    with on_disk(Source(source, tokenizer, revision, base), compute, reporter) as saved:
+    with on_disk(Source(source, tokenizer, revision, base, config=config), compute, reporter) as saved:
         return verify(file, saved, user_path(llama_cpp) if llama_cpp else None, compute, reporter)

@@ -46,6 +46,7 @@ def convert(
     allow_mismatch: options.AllowMismatch = False,
     keep_context_length: options.KeepContextLength = False,
     ignore_custom_code: options.IgnoreCustomCode = False,
+    family: options.Family = None,
     revision: options.Revision = None,
     base: options.Base = None,
     threads: options.Threads = None,
@@ -78,7 +79,9 @@ def convert(
             split_max_tensors=split_max_tensors,
             no_tensor_first_split=no_tensor_first_split,
             vocabulary=ggufkit.VocabOptions(vocab_type, pre, allow_mismatch),
-            config=ggufkit.ConfigOptions(keep_context_length, ignore_custom_code or vocab_only),
+            config=ggufkit.ConfigOptions(
+                keep_context_length, ignore_custom_code or vocab_only, family=family
+            ),
             revision=revision,
             base=base,
             threads=threads,

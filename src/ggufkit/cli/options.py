@@ -101,6 +101,10 @@ KeepContextLength = Annotated[
     bool,
     option("--keep-context-length", "Claim the config's context length, even if the file is right for less."),
 ]
+Family = Annotated[
+    str | None,
+    option("--family NAME", "Take a checkpoint of an unknown class for this family, such as llama."),
+]
 IgnoreCustomCode = Annotated[
     bool, option("--ignore-custom-code", "Take a checkpoint with its own model code for the stock model.")
 ]

@@ -4,7 +4,6 @@ Every `Family` in a module of this package is supported: there is no list to add
 """
 
 import pkgutil
-from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from typing import TypeVar
@@ -13,7 +12,7 @@ from ggufkit.engine.network import Network
 from ggufkit.families.config.rope_conflicts import refuse_rope_conflicts
 from ggufkit.families.spec import Family
 from ggufkit.format.model import Model
-from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.errors import GgufkitError, UsageError
 from ggufkit.sources.config import WITH_LLAMA_CPP, Config
 
 Spec = TypeVar("Spec")
@@ -37,33 +36,75 @@ def all_families() -> tuple[Family, ...]:
     return tuple(declared_in(__name__, Family))
 
 
-def family_of_config(config: Config) -> tuple[Family, Config]:
-    """The family, and the text model's config with that family's defaults."""
-    if "text_config" in config:
-        inner = config.section("text_config")
-        outer = {key: config.fields[key] for key in (_TIED, "vocab_size", "vision_config") if key in config}
-        candidates, text = [config, inner], inner.with_defaults(outer)
-        if config.flag(_TIED, False):  # the head is the wrapper's
-            text = replace(text, fields={**text.fields, _TIED: True})
-    else:
-        candidates, text = [config], config
-    for candidate in candidates:
+class UnknownClassError(GgufkitError):
+    """No family has the checkpoint's class, though one may fit its tensors."""
+
+
+def family_named(name: str) -> Family:
+    """By a model_type or a class, in any letter case."""
+    for family in sorted(all_families(), key=lambda family: bool(family.when)):
+        names = (family.model_type, *family.other_model_types, *family.classes)
+        if name.strip().lower() in map(str.lower, names):
+            return family
+    known = ", ".join(sorted({family.model_type for family in all_families()}))
+    raise UsageError(f"There is no family named {name!r}.", f"The families are {known}.")
+
+
+def _text_config(config: Config) -> Config:
+    if "text_config" not in config:
+        return config
+    outer = {key: config.fields[key] for key in (_TIED, "vocab_size", "vision_config") if key in config}
+    text = config.section("text_config").with_defaults(outer)
+    return (
+        text.with_fields(**{_TIED: True}) if config.flag(_TIED, False) else text
+    )  # the head is the wrapper's
+
+
+def _matching(classes: list[str], model_type: str, text: Config) -> Family | None:
+    for family in sorted(all_families(), key=lambda family: not family.when):
+        if (
+            set(classes) & set(family.classes)
+            or (not classes and model_type in (family.model_type, *family.other_model_types))
+        ) and (not family.when or family.when(text)):
+            return family
+    return None
+
+
+def _stated_family(config: Config) -> Family | None:
+    for candidate in (config, config.section("text_config")):
         classes, model_type = candidate.texts("architectures"), candidate.text("model_type", "")
         if candidate is not config and config.text("model_type", "") in _NESTS_ANY_CLASS:
             classes = []
-        for family in sorted(all_families(), key=lambda family: not family.when):
-            types = () if classes else (family.model_type, *family.other_model_types)
-            is_named = set(classes) & set(family.classes) or model_type in types
-            if is_named and (not family.when or family.when(text)):
-                refuse_rope_conflicts(config, text, family.config_defaults)
-                old = {new: text.fields[name] for name, new in family.old_fields.items() if name in text}
-                text = replace(text, fields={**text.fields, **old})
-                return family, family.respell(text).with_defaults(family.config_defaults)
+        if family := _matching(classes, model_type, _text_config(config)):
+            return family
+    return None
+
+
+def is_renamed(config: Config) -> bool:
+    """Whether it is taken for a family only because the user says so."""
+    return bool(config.family) and not _stated_family(config)
+
+
+def family_of_config(config: Config) -> tuple[Family, Config]:
+    """The family, and the text model's config with that family's defaults."""
+    family, text = _stated_family(config), _text_config(config)
+    if config.family:
+        asked = family_named(config.family).model_type
+        if family and family.model_type != asked:
+            raise UsageError(
+                f"{config.path} is of the family {family.model_type}, and cannot be taken for {asked}.",
+                "Only a checkpoint of an unknown class needs --family.",
+            )
+        family = family or _matching([], asked, text)
+    if family:
+        refuse_rope_conflicts(config, text, family.config_defaults)
+        old = {new: text.fields[name] for name, new in family.old_fields.items() if name in text}
+        return family, family.respell(text.with_fields(**old)).with_defaults(family.config_defaults)
     if not (named := ", ".join(config.texts("architectures")) or config.text("model_type", "")):
         raise GgufkitError(
             f"{config.path} names no architecture: it has neither `architectures` nor `model_type`."
         )
-    raise GgufkitError(
+    raise UnknownClassError(
         f"{config.path} describes the architecture {named}, which is not supported.",
         f"{WITH_LLAMA_CPP}\n`gguf convert --print-supported-models` lists those that are supported.",
     )

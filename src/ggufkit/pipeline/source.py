@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from ggufkit.convert.options import MMPROJ, TEXT, ConfigOptions, ConvertOptions
@@ -25,15 +26,21 @@ def open_parts(source: Source, reporter: Reporter, takes_adapters: bool = False)
 
     from ggufkit.convert import parts  # imports every family
     from ggufkit.convert.lora.model import open_adapter
+    from ggufkit.convert.renamed import with_advice
+    from ggufkit.families import UnknownClassError
     from ggufkit.sources.checkpoint import read_checkpoint
 
     # A model's own code cannot change what its vocabulary is.
     config = source.config or ConfigOptions(ignore_custom_code=source.vocab_only)
     vocabulary = source.vocabulary or VocabOptions()
     options = ConvertOptions(source.model_name, source.vocab_only, vocabulary, config, source.parts)
-    if source.adapter:
-        return {TEXT: open_adapter(read_checkpoint(found, source.base, merge=False), options, reporter)}
-    opened = parts.open_parts(read_checkpoint(found, source.base), options, reporter)
+    checkpoint = read_checkpoint(replace(found, family=config.family), source.base, merge=not source.adapter)
+    try:
+        if source.adapter:
+            return {TEXT: open_adapter(checkpoint, options, reporter)}
+        opened = parts.open_parts(checkpoint, options, reporter)
+    except UnknownClassError as error:
+        raise with_advice(error, checkpoint) from None
     return_freed_memory()  # reading a large tokenizer leaves hundreds of megabytes of it
     return opened
 

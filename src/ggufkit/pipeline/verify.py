@@ -1,12 +1,15 @@
 """Verifying a GGUF file, whoever made it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from ggufkit.convert.options import MMPROJ, MTP, ConfigOptions, ConvertOptions
+from ggufkit.convert.renamed import closest_family
 from ggufkit.convert.text import open_text_model
+from ggufkit.families import UnknownClassError, family_named, family_of_config
 from ggufkit.format.header import is_gguf, read_header
 from ggufkit.format.model import Model
 from ggufkit.format.reader import join_shards, read_shards
@@ -67,9 +70,25 @@ def verify(
     if holds_imatrix(model):
         raise GgufkitError(f"{path} is an importance matrix, not a model.", "`gguf inspect` describes it.")
 
+    if isinstance(origin, Repository):
+        origin = replace(origin, family=_family_of_source(origin, source, model))
     job = VerifyJob(path, headers, model, origin, source.base, programs, compute.threads, reporter)
     result = _BY_PURPOSE.get(model.purpose, _verify_text_model)(job)
     return replace(result, checks=(*result.checks, *_checks_beside(job)))
+
+
+def _family_of_source(origin: Repository, source: Source, model: Model) -> str | None:
+    """A source of an unknown class is taken for a family of the file's architecture, if one fits."""
+    if source.config and source.config.family:
+        return family_named(source.config.family).model_type
+    with suppress(GgufkitError):  # the checks report it
+        checkpoint = read_checkpoint(replace(origin, reporter=Reporter()), source.base)
+        try:
+            family_of_config(checkpoint.config)
+        except UnknownClassError:
+            if match := closest_family(checkpoint, model.architecture):
+                return match.family.model_type
+    return None
 
 
 def _checks_beside(job: VerifyJob) -> list[Check]:
@@ -181,4 +200,4 @@ def _output_check(
         return check_scores(model, original, checkpoint, threads)
     from ggufkit.verify.reference import output_check  # imports torch
 
-    return output_check(model, *checkpoint.reference_folders(), threads)
+    return output_check(model, *checkpoint.reference_folders(), threads, checkpoint.config)

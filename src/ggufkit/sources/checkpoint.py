@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -148,7 +148,7 @@ def read_checkpoint(repository: Repository, base: str | Path | None = None, merg
             f"{located}, the base of {repository}, is itself an adapter.",
             "Merge that one with PEFT, and name the result with --base.",
         )
-    config = _read_config(located)
+    config = replace(_read_config(located), family=repository.family)
     warn_of_own_config(repository, config)
     return Checkpoint(repository, located, config, adapter)
 
@@ -163,7 +163,7 @@ def _read_config(repository: Repository) -> Config:
             f"{repository} has no config.json, so it is not a Hugging Face checkpoint.",
             repository.offline_hint or _hint_without_config(repository),
         )
-    return Config.read(repository.folder / "config.json")
+    return replace(Config.read(repository.folder / "config.json"), family=repository.family)
 
 
 def _hint_without_config(repository: Repository) -> str:

@@ -23,6 +23,7 @@ class Config:
 
     path: Path
     fields: Mapping[str, Any]
+    family: str | None = None  # the one to take it for, if its class is unknown
 
     @classmethod
     def read(cls, path: Path) -> Self:

@@ -32,6 +32,7 @@ class Repository:
     reporter: Reporter
     hub_id: str | None = None
     remote: tuple[str, ...] | None = None
+    family: str | None = None  # the one to take the model for, if its class is unknown
     _missed: set[str] = field(default_factory=set, compare=False, repr=False)
 
     def __str__(self) -> str:

@@ -24,6 +24,7 @@ from ggufkit.format.model import Model
 from ggufkit.runtime.checks import Check, Finding, NotRunError, run_check
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import Reporter
+from ggufkit.sources.config import Config
 from ggufkit.sources.dense import dense_matrices
 from ggufkit.sources.pooling import MODULES, pool, read_pooling
 from ggufkit.storage.store import Store
@@ -38,13 +39,15 @@ _DENSE_COSINE = 0.9  # llama-quantize quantizes those modules too
 _GROSS_FAULT = 0.1  # the least distance that one gives, even where all tokens have much the same outputs
 
 
-def output_check(model: Model, base: Path, adapter: Path | None, threads: int) -> Check:
+def output_check(
+    model: Model, base: Path, adapter: Path | None, threads: int, config: Config | None = None
+) -> Check:
     """`base` is the source's folder, and `adapter` that of a PEFT adapter to apply to it."""
     name = "embeddings" if model.purpose == "embedding" else "logits"
-    return run_check(name, lambda: _run_both(model, base, adapter, threads))
+    return run_check(name, lambda: _run_both(model, base, adapter, threads, config))
 
 
-def _run_both(model: Model, base: Path, adapter: Path | None, threads: int) -> Finding:
+def _run_both(model: Model, base: Path, adapter: Path | None, threads: int, config: Config | None) -> Finding:
     if not (family := known_family(model)):
         return "not run", f"there is no forward pass for the architecture {model.architecture}"
     for package in ("transformers", "peft") if adapter else ("transformers",):
@@ -59,7 +62,7 @@ def _run_both(model: Model, base: Path, adapter: Path | None, threads: int) -> F
     if theirs is not None and theirs != pooling:
         return "failed", f"the file's pooling type is {pooling}, the source's is {theirs:d} ({theirs.name})"
     with quiet_transformers(threads):
-        source = SourceModel(network, base, adapter)
+        source = SourceModel(network, base, adapter, stated=config)
         chunks = sample_chunks(network, source.window)
         if max(map(max, chunks)) >= source.vocab_size:
             tokens = network.hparams.vocab_size
@@ -76,7 +79,13 @@ def _run_both(model: Model, base: Path, adapter: Path | None, threads: int) -> F
                 "failed",
                 f"the file's Dense modules are not the source's: the cosine after them is {cosine:.3f}",
             )
-        return compare_outputs(network, source, chunks, outputs)
+        status, found = compare_outputs(network, source, chunks, outputs)
+    if not source.stand_in:
+        return status, found
+    return "warning" if status == "passed" else status, (
+        f"{found}\ntransformers lacks the source's class, so its {source.stand_in} stood in. "
+        "That checks the conversion, and not whether the source's own code computes the same"
+    )
 
 
 def _dense_cosine(runner: Runner, states: list[np.ndarray], pooling: int, folder: Path) -> float:
@@ -107,7 +116,7 @@ def compare_outputs(
     else:
         same = np.mean(expected.argmax(-1) == got.argmax(-1))
         found = f"KL divergence {distance:.2g} and the same top token at {same:.1%} of {len(got)} positions"
-    if source.has_remote_code:
+    if source.has_remote_code and not source.stand_in:
         found += ", against transformers' own class and not the code that the checkpoint names"
 
     # On so short a text, a wrong rope base can change less than quantizing does.

@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,13 @@ import torch
 from ggufkit.engine.batch import Chunks
 from ggufkit.engine.graph import encoder_length
 from ggufkit.engine.network import Network
+from ggufkit.families import family_of_config, is_renamed
 from ggufkit.families.nomic_bert import OWN_FIELDS
 from ggufkit.format.model import Model
 from ggufkit.runtime.checks import NotRunError
 from ggufkit.runtime.errors import listing
 from ggufkit.runtime.units import human_size
+from ggufkit.sources.config import Config
 from ggufkit.verify.rounding import BLOCK, EXACT_BITS, equivalent_bits, exact_types, round_to_nearest
 
 _FLOAT32_WEIGHTS = 2_500_000_000  # a larger source runs in 16 bits
@@ -70,14 +73,20 @@ def with_adapter(module: Any, adapter: Path) -> Any:
 
 class SourceModel:
     def __init__(
-        self, network: Network, base: Path, adapter: Path | None, scores_tokens: bool = False
+        self,
+        network: Network,
+        base: Path,
+        adapter: Path | None,
+        scores_tokens: bool = False,
+        stated: Config | None = None,
     ) -> None:
-        """`scores_tokens` is for a reranker that is a language model."""
+        """`scores_tokens` is for a reranker that is a language model. `stated` is the config, as read."""
         import transformers
 
         self._purpose, self._scores_tokens = network.model.purpose, scores_tokens
         with in_transformers(f"load {base}"):
-            config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=False)
+            stock = _stock_config(stated) if stated else None
+            config = stock or transformers.AutoConfig.from_pretrained(base, trust_remote_code=False)
             if config.model_type == "nomic_bert":
                 _take_own_fields(config)
             self.has_remote_code = bool(getattr(config, "auto_map", None))
@@ -88,12 +97,16 @@ class SourceModel:
             self.dtype = _compute_dtype(network.model, config.dtype)
             self._module, report = self._auto_class(config).from_pretrained(
                 base,
-                **({"config": config} if config.model_type == "nomic_bert" else {}),
+                **({"config": config} if stock or config.model_type == "nomic_bert" else {}),
                 dtype=self.dtype,
                 attn_implementation="eager",  # the others leave out softcapping and attention sinks
                 trust_remote_code=False,
                 output_loading_info=True,
             )
+        self.stand_in = None  # the stock class that runs in place of the checkpoint's own
+        if stated and is_renamed(stated):
+            has_class = all(hasattr(transformers, name) for name in stated.texts("architectures"))
+            self.stand_in = None if has_class and not stock else type(self._module).__name__
         if missing := sorted(name for name in report["missing_keys"] if not _NOT_TEXT.search(name)):
             raise NotRunError(f"transformers does not find these weights in {base}: {listing(missing)}")
         if adapter:
@@ -156,6 +169,16 @@ class SourceModel:
                 round_to_nearest(weight, bpw)
                 rounded = True
         return rounded
+
+
+def _stock_config(stated: Config) -> Any:
+    """For a model_type that transformers lacks, the same fields in the family's own class. Else None."""
+    import transformers
+
+    if stated.text("model_type", "") in transformers.CONFIG_MAPPING:
+        return None
+    fields = {key: value for key, value in stated.fields.items() if key != "model_type"}
+    return transformers.AutoConfig.for_model(family_of_config(stated)[0].model_type, **deepcopy(fields))
 
 
 def _take_own_fields(config: Any) -> None:

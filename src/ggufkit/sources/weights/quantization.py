@@ -97,6 +97,11 @@ class Quantization:
         )
 
 
+def is_scale(name: str) -> bool:
+    """Of an FP8 weight, or of its activations."""
+    return name.endswith(("weight_scale", "_scale_inv", "_zero_point")) or bool(_RUNTIME_SCALES.search(name))
+
+
 def _is_plain_fp8(settings: Config, weights: list[Config]) -> bool:
     """Rotations and sparse storage change what the stored numbers mean."""
     return (
