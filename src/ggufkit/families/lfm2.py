@@ -4,13 +4,14 @@ import math
 from dataclasses import replace
 
 import numpy as np
+from gguf import ExpertGatingFuncType as Gating
 
 from ggufkit.engine.graph import Graph, Ops, Stack, Tensor, step
 from ggufkit.engine.hparams import Hparams, LayerCache, count_key
 from ggufkit.families import qwen
 from ggufkit.families.config.rope import PLAIN_ROPE, describe_rope
 from ggufkit.families.config.windows import FULL
-from ggufkit.families.layers import decoder, experts
+from ggufkit.families.layers import decoder, experts, shared_experts
 from ggufkit.families.layers.decoder import LAYER, SELF_ATTN
 from ggufkit.families.layers.transforms import depthwise_kernels
 from ggufkit.families.spec import Description, Family, Stored
@@ -23,19 +24,15 @@ from ggufkit.sources.config import Config
 
 _CONV, _MLP = f"{LAYER}.conv", f"{LAYER}.feed_forward"
 _BIAS = "blk.{n}.exp_probs_b.bias"
-_SIGMOID = 2  # as an expert_gating_func
 
 
-class Lfm2Hparams(Hparams):
+class Lfm2Hparams(shared_experts.RoutedHparams):
+    normalises_shares = True
     conv_kernel = count_key("shortconv.l_cache")
 
     @property
     def is_conv(self) -> bool:
         return self.count("attention.head_count_kv", self.heads) == 0
-
-    @property
-    def is_dense(self) -> bool:
-        return not self.experts or self.layer < self.count("leading_dense_block_count", 0)
 
     @property
     def cache(self) -> LayerCache:
@@ -131,7 +128,7 @@ def describe_mixture(config: Config, reporter: Reporter) -> Description:
     description = _describe(config, config.count("intermediate_size")) | {
         **experts.describe_experts(config),
         "leading_dense_block_count": u32(dense),
-        "expert_gating_func": u32(_SIGMOID),
+        "expert_gating_func": u32(Gating.SIGMOID),
     }
     if config.flag("use_expert_bias", False):
         return description
@@ -146,17 +143,6 @@ def short_convolution(m: Ops, x: Tensor) -> Tensor:
     return x + m.linear("shortconv.out_proj", after * m.causal_conv1d("shortconv.conv", before * values))
 
 
-@step("ffn_gate_inp", *experts.SHARED_INPUTS)
-def mixture_feed_forward(m: Ops, x: Tensor) -> Tensor:
-    """The bias takes part in choosing the experts, but not in their shares."""
-    normed = m.rms_norm("ffn_norm", x)
-    scores = m.linear("ffn_gate_inp", normed).sigmoid()
-    chosen = (scores + m.tensor("exp_probs_b", ".bias")).topk(m.hparams.experts_used).indices
-    shares = scores.gather(-1, chosen)
-    shares = shares / shares.sum(-1, keepdim=True)
-    return x + experts.mix(m, normed, chosen, shares, lambda gate, up: m.silu(gate) * up)
-
-
 @step()
 def final_norm(m: Ops, x: Tensor) -> Tensor:
     return m.rms_norm("token_embd_norm", x)
@@ -165,8 +151,7 @@ def final_norm(m: Ops, x: Tensor) -> Tensor:
 _LAYER = (
     short_convolution.only(lambda layer: layer.is_conv),
     qwen.qwen3_attention.only(lambda layer: not layer.is_conv),
-    decoder.gated_feed_forward.only(lambda layer: layer.is_dense),
-    mixture_feed_forward.only(lambda layer: not layer.is_dense),
+    *shared_experts.feed_forward_steps(),
 )
 LFM2 = Family(
     title="LFM2, LFM2.5, dense and MoE",
