@@ -54,9 +54,9 @@ def unread_settings(whole: Config, text: Config, family: Family) -> list[str]:
     return [repr(key) for key in dict.fromkeys(given) if key not in known and not _BOOKKEEPING.search(key)]
 
 
-def special_settings(family: Family) -> set[str]:
+def own_settings(family: Family) -> set[str]:
     """Those that it has, and a Llama need not."""
-    return {*family.config_keys.split(), *family.config_defaults} - {*_STOCK.split(), *_STOCK_EXPERTS.split()}
+    return {*family.config_keys.split(), *family.config_defaults} - set(_STOCK.split())
 
 
 def _check_renamed(whole: Config, own: list[str], family: Family, ignore: bool, reporter: Reporter) -> None:

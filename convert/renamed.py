@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ggufkit.convert.custom_code import special_settings, unread_settings
+from ggufkit.convert.custom_code import own_settings, unread_settings
 from ggufkit.convert.tensors import StoredTensors, embedding_rows, is_in_tower, map_table, unused_tensors
 from ggufkit.families import UnknownClassError, all_families, family_of_config
 from ggufkit.families.spec import Family
@@ -62,10 +62,12 @@ def _accepting(whole: Config) -> list[Match]:
 
 def _rank(whole: Config, match: Match) -> tuple[int, ...]:
     """Several families have Llama's tensors. One whose own settings are absent would run on its defaults."""
-    stated = whole.section("text_config") if "text_config" in whole else whole
-    kind, name = (re.sub("[^a-z0-9]", "", text.lower()) for text in (match.family.model_type, _name(whole)))
-    is_usual, absent = match.family.model_type == _USUAL, special_settings(match.family) - set(stated.fields)
-    return len(match.unread), -len(kind) * (kind in name), not is_usual, len(absent)
+    text = whole.section("text_config") if "text_config" in whole else whole
+    sections = (text, text.section("rope_parameters"), text.section("rope_scaling"))
+    stated, own = {key for part in sections for key in part.fields if key in part}, own_settings(match.family)
+    kind, name = (re.sub("[^a-z0-9]", "", word.lower()) for word in (match.family.model_type, _name(whole)))
+    is_usual = match.family.model_type == _USUAL
+    return len(match.unread), -len(kind) * (kind in name), not is_usual, -len(own & stated), len(own - stated)
 
 
 def _name(config: Config) -> str:
