@@ -100,5 +100,5 @@ def without_head(family: Family, classifies: bool = False) -> Family:
     weights = dict(family.weights)
     if (head := weights.pop(_HEAD, None)) and not head.optional:
         weights[_HEAD] = replace(weights["token_embd.weight"], role=head.role)
-    unused = {r"^lm_head\.weight$": "the output head, which only generating uses"}
+    unused = {r"^(lm_head|embed_out)\.weight$": "the output head, which only generating uses"}
     return replace(family, weights=weights, left_out={**family.left_out, **unused})

@@ -200,6 +200,12 @@ PRE_TOKENIZERS = (
         differs_on=rf"[\p{{M}}[\p{{Han}}&&[^{_HAN}]]]|(?<=[\p{{L}}\p{{M}}]){_CASED}",
     ),
     PreTokenizer(
+        "tiny_aya",
+        (rf"\P{{N}}*+{_DIGITS}(?=(?:\p{{N}}{{3}})*(?!\p{{N}}))|\P{{N}}+", _o200k(_NO_CASES, _DIGITS)),
+        original=(r"\d{1,3}(?=(?:\d{3})*\b)", _o200k(_CASES, _DIGITS)),
+        differs_on=rf"{_CASED}|{_DIGIT}",
+    ),
+    PreTokenizer(
         "chameleon",
         ("<sentinel:[0-9]+>", "IMGIMG[A-I]{1,4}Z", r"[\t\n]|    |  ", _DIGIT, r"[\p{P}!-/:-@\[-`{-~]", _GPT2),
         adds_bos=True,
@@ -210,7 +216,7 @@ PRE_TOKENIZERS = (
 )
 PRE_TOKENIZER_BY_NAME = {name: pre for pre in PRE_TOKENIZERS for name in pre.names.split()}
 # llama.cpp loads these too, but splits their text by code that no pattern here reproduces.
-UNSUPPORTED_PRE_TOKENIZERS = ("afmoe", "superbpe", "tiny_aya")
+UNSUPPORTED_PRE_TOKENIZERS = ("afmoe", "superbpe")
 
 
 _FRAGMENTS = (

@@ -112,8 +112,10 @@ class Ops:
         normed: Tensor = x * torch.rsqrt(mean_square + self.hparams.rms_epsilon)
         return normed.mul_(self.tensor(name)) if name else normed
 
-    def layer_norm(self, name: str, x: Tensor, epsilon: float = 0.0) -> Tensor:
+    def layer_norm(self, name: str | None, x: Tensor, epsilon: float = 0.0) -> Tensor:
         epsilon = epsilon or self.hparams.real("attention.layer_norm_epsilon")
+        if not name:
+            return functional.layer_norm(x, x.shape[-1:], eps=epsilon)
         return self.add_bias(name, functional.layer_norm(x, x.shape[-1:], self.tensor(name), eps=epsilon))
 
     def silu(self, x: Tensor) -> Tensor:

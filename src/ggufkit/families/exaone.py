@@ -58,11 +58,6 @@ def attention(m: Ops, x: Tensor) -> Tensor:
     return x + m.rms_norm("post_attention_norm", m.linear("attn_output", m.attend(q, k, v)))
 
 
-@step("ffn_gate ffn_up", "ffn_down")
-def feed_forward(m: Ops, x: Tensor) -> Tensor:
-    return x + m.rms_norm("post_ffw_norm", decoder.glu(m, m.silu, x))
-
-
 EXAONE4 = Family(
     title="EXAONE 4",
     limits="llama.cpp applies SWA only to a model with 64 layers",
@@ -71,7 +66,7 @@ EXAONE4 = Family(
     classes=("Exaone4ForCausalLM", "Exaone4Model"),
     weights=decoder.ENDS | decoder.ROPE_FREQS | BLOCK,
     describe=describe_exaone4,
-    graph=decoder.decoder_graph(attention, feed_forward),
+    graph=decoder.decoder_graph(attention, decoder.post_norm_feed_forward),
     hparams=ExaoneHparams,
     config_keys="sliding_window_pattern",
     config_defaults={

@@ -10,9 +10,9 @@ from ggufkit.families.config.rope import ATTENTION_FACTOR, PLAIN_ROPE, RopeSuppo
 from ggufkit.families.config.windows import FULL, SLIDING, describe_period, sliding_layers
 from ggufkit.families.layers import decoder
 from ggufkit.families.layers.decoder import LAYER, norms_plus_one
-from ggufkit.families.layers.transforms import plus_one, with_copies
-from ggufkit.families.spec import Description, Family, Stored
-from ggufkit.families.table import Embedding, Norm
+from ggufkit.families.layers.transforms import plus_one
+from ggufkit.families.spec import Description, Family
+from ggufkit.families.table import Norm
 from ggufkit.format import model
 from ggufkit.format.metadata import Value, f32, u32
 from ggufkit.format.views import computed
@@ -34,14 +34,6 @@ WEIGHTS = decoder.ENDS | NORMS | decoder.ATTENTION | decoder.FEED_FORWARD
 
 def _scaled_query_norm(norm: model.Tensor, hparams: Hparams) -> model.Tensor:
     return computed(plus_one(norm, hparams), lambda values: values * hparams.real(FOLDED_SCALE, 1.0))
-
-
-def _embedding_that_is_the_head(stored: Stored, hparams: Hparams) -> model.Tensor:
-    """llama.cpp's Gemma 2 has no output matrix, so a stored one must repeat the embedding."""
-    embedding = stored.take("model.embed_tokens.weight")
-    heads = [stored.take("lm_head.weight")] if "lm_head.weight" in stored else []
-    why_one = "In llama.cpp's Gemma 2 they are one matrix. If the head was not trained apart, remove it."
-    return with_copies(embedding, heads, why_one)
 
 
 class Gemma2Hparams(Hparams):
@@ -86,8 +78,7 @@ def describe_gemma(config: Config, kind: type[Gemma2Hparams], hparams: dict[str,
 
 
 def describe_gemma2(config: Config, reporter: Reporter) -> Description:
-    if not config.flag("tie_word_embeddings", True):
-        raise config.unsupported("an output head apart from the embedding (tie_word_embeddings)")
+    decoder.require_tied_embeddings(config)
     sliding = sliding_layers(config, Gemma2Hparams.default_period)
     ignored = all(sliding)
     if len(set(sliding)) == 2:
@@ -172,7 +163,7 @@ GEMMA2 = Family(
     model_type="gemma2",
     classes=("Gemma2ForCausalLM", "Gemma2Model"),
     weights={name: weight for name, weight in norms_plus_one(WEIGHTS).items() if name != "output.weight"}
-    | {"token_embd.weight": Embedding(_embedding_that_is_the_head, "hidden_size vocab_size")},
+    | decoder.TIED_EMBEDDING,
     describe=describe_gemma2,
     graph=decoder.decoder_graph(gemma2_attention, feed_forward, embed=embed, head=head),
     hparams=Gemma2Hparams,

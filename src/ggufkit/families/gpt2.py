@@ -1,6 +1,6 @@
 """GPT-2."""
 
-from ggufkit.engine.graph import Graph, Ops, Stack, Tensor, step
+from ggufkit.engine.graph import Ops, Tensor, step
 from ggufkit.engine.hparams import Hparams
 from ggufkit.families.layers import decoder
 from ggufkit.families.spec import Description, Family
@@ -77,14 +77,13 @@ def attention(m: Ops, x: Tensor) -> Tensor:
     return x + m.linear("attn_output", m.attend(*m.qkv(m.layer_norm("attn_norm", x))))
 
 
+def mlp(m: Ops, x: Tensor) -> Tensor:
+    return m.linear("ffn_down", m.gelu(m.linear("ffn_up", m.layer_norm("ffn_norm", x))))
+
+
 @step("ffn_up", "ffn_down", residual=True)
 def feed_forward(m: Ops, x: Tensor) -> Tensor:
-    return x + m.linear("ffn_down", m.gelu(m.linear("ffn_up", m.layer_norm("ffn_norm", x))))
-
-
-@step()
-def final_norm(m: Ops, x: Tensor) -> Tensor:
-    return m.layer_norm("output_norm", x)
+    return x + mlp(m, x)
 
 
 GPT2 = Family(
@@ -95,7 +94,7 @@ GPT2 = Family(
     classes=("GPT2LMHeadModel", "GPT2Model", "GPT2DoubleHeadsModel"),
     weights=WEIGHTS,
     describe=describe_gpt2,
-    graph=Graph((Stack(embed, (attention, feed_forward), final_norm),), decoder.head),
+    graph=decoder.decoder_graph(attention, feed_forward, embed=embed, norm=decoder.final_layer_norm),
     config_defaults={
         "n_embd": 768,
         "n_layer": 12,

@@ -11,10 +11,7 @@ from ggufkit.runtime.errors import GgufkitError, UsageError
 
 # Not among the families, but known to cache every token in every layer. The keys cannot tell:
 # llama.cpp fixes windows and recurrent layers in the code of each architecture.
-PLAIN_ARCHITECTURES = (
-    *("ernie4_5", "exaone", "gemma", "hunyuan-dense", "internlm2", "minicpm"),
-    "smollm3",
-)
+PLAIN_ARCHITECTURES = ("ernie4_5", "gemma", "hunyuan-dense", "internlm2", "minicpm")
 CONTEXT_STEP = 256  # llama.cpp rounds the length of every cache up to this
 CACHE_TYPES = ("f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
 _UBATCH = 512  # tokens computed at once: llama.cpp's default -ub
@@ -28,6 +25,7 @@ class Layer:
     head_dim: int
     intermediate_size: int  # over all the experts that a token uses
     cache: LayerCache
+    is_gated: bool
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,10 @@ def decoder_of(model: Model) -> Decoder:
 
 def _layer(hparams: Hparams) -> Layer:
     size = hparams.experts_used * hparams.expert_size if hparams.experts else hparams.intermediate_size
-    return Layer(hparams.heads, hparams.head_dim, size, hparams.cache)
+    tensors, prefix = hparams.model.tensors, f"blk.{hparams.layer}"
+    up = tensors.get(f"{prefix}.ffn_up.weight")  # which may hold the gate too
+    is_gated = not up or up.row_count != size or f"{prefix}.ffn_gate.weight" in tensors
+    return Layer(hparams.heads, hparams.head_dim, size, hparams.cache, is_gated)
 
 
 @dataclass(frozen=True)
@@ -139,5 +140,6 @@ def _compute_buffer(decoder: Decoder, context: int, options: RunOptions) -> int:
         if not layer.cache.has_values:  # MLA's queries are large, and leave gaps that the logits cannot use
             queries = 7 * layer.heads * layer.head_dim // 3
             steps.append(decoder.vocab_size + 5 * decoder.hidden_size)
-        steps += [hidden + mask + scores + queries, hidden + mask // 2 + 3 * layer.intermediate_size]
+        mlp = (3 if layer.is_gated else 1) * layer.intermediate_size  # a lone activation works in place
+        steps += [hidden + mask + scores + queries, hidden + mask // 2 + mlp]
     return _F32_BYTES * min(context, _UBATCH) * max(steps)

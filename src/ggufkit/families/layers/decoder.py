@@ -4,12 +4,14 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ggufkit.engine.graph import Graph, Ops, Stack, Step, Tensor, step
+from ggufkit.engine.hparams import Hparams
 from ggufkit.engine.network import Role
 from ggufkit.families.config.context import scaled_context
 from ggufkit.families.config.rope import LLAMA_ROPE, RopeSupport, describe_rope
-from ggufkit.families.layers.transforms import plus_one
-from ggufkit.families.spec import Description
+from ggufkit.families.layers.transforms import plus_one, with_copies
+from ggufkit.families.spec import Description, Stored
 from ggufkit.families.table import Attention, Embedding, FeedForward, Head, Norm, Parameter, Table
+from ggufkit.format import model
 from ggufkit.format.metadata import f32, u32
 from ggufkit.format.model import POOLED
 from ggufkit.runtime.progress import Reporter
@@ -56,6 +58,24 @@ FEED_FORWARD = {
 }
 ROPE_FREQS = {"rope_freqs.weight": Parameter(None, "rope_pairs", optional=True)}
 DECODER = ENDS | NORMS | ATTENTION | FEED_FORWARD
+
+
+def _embedding_that_is_the_head(stored: Stored, hparams: Hparams) -> model.Tensor:
+    embedding = stored.take("model.embed_tokens.weight")
+    heads = [stored.take("lm_head.weight")] if "lm_head.weight" in stored else []
+    why_one = (
+        "For this family they are one matrix in llama.cpp. If the head was not trained apart, remove it."
+    )
+    return with_copies(embedding, heads, why_one)
+
+
+# For the architectures that have no output matrix in llama.cpp. A stored one must repeat the embedding.
+TIED_EMBEDDING = {"token_embd.weight": Embedding(_embedding_that_is_the_head, "hidden_size vocab_size")}
+
+
+def require_tied_embeddings(config: Config) -> None:
+    if not config.flag("tie_word_embeddings", True):
+        raise config.unsupported("an output head apart from the embedding (tie_word_embeddings)")
 
 
 def norms_plus_one(table: Table) -> Table:
@@ -105,6 +125,13 @@ def describe_decoder(config: Config, reporter: Reporter, support: RopeSupport = 
     return Description({**describe_shape(config).hparams, **rope.hparams}, rope.tensors)
 
 
+def with_layer_norm(description: Description, config: Config) -> Description:
+    """For the models that have LayerNorm in place of RMSNorm."""
+    hparams = {key: value for key, value in description.hparams.items() if "rms_epsilon" not in key}
+    hparams["attention.layer_norm_epsilon"] = f32(config.real("layer_norm_eps", 1e-5))
+    return replace(description, hparams=hparams)
+
+
 def ignoring_window(description: Description, config: Config, slides: bool = True) -> Description:
     """For the models whose sliding window llama.cpp does not apply. `slides` is whether a layer has it."""
     return replace(description, ignored_window=int(config.real("sliding_window", 0)) if slides else 0)
@@ -126,6 +153,16 @@ def gated_feed_forward(m: Ops, x: Tensor) -> Tensor:
     return x + glu(m, m.silu, m.rms_norm("ffn_norm", x))
 
 
+@step("ffn_gate ffn_up", "ffn_down")
+def post_norm_feed_forward(m: Ops, x: Tensor) -> Tensor:
+    return x + m.rms_norm("post_ffw_norm", glu(m, m.silu, x))
+
+
+@step()
+def final_layer_norm(m: Ops, x: Tensor) -> Tensor:
+    return m.layer_norm("output_norm", x)
+
+
 @step()
 def final_norm(m: Ops, x: Tensor) -> Tensor:
     return m.rms_norm("output_norm", x)
@@ -139,5 +176,5 @@ def head(m: Ops, x: Tensor) -> Tensor:
     return m.linear("output" if m.has("output") else "token_embd", x)
 
 
-def decoder_graph(*layer: Step, embed: Step = embed, head: Step = head) -> Graph:
-    return Graph((Stack(embed, layer, final_norm),), head)
+def decoder_graph(*layer: Step, embed: Step = embed, norm: Step = final_norm, head: Step = head) -> Graph:
+    return Graph((Stack(embed, layer, norm),), head)

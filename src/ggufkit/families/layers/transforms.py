@@ -55,6 +55,20 @@ def with_copies(tensor: Tensor, copies: Sequence[Tensor], why_one: str) -> Tenso
     return replace(tensor, read=read)
 
 
+def with_zeros(tensor: Tensor, zeros: Sequence[Tensor]) -> Tensor:
+    """As this tensor is read, others that llama.cpp has no place for are checked to be zero."""
+
+    def read(start: int, stop: int) -> Bytes:
+        for other in zeros:
+            if other.values(0, other.row_count).any():
+                raise GgufkitError(
+                    f"The checkpoint's {other.name} is not zero, and llama.cpp has no such tensor."
+                )
+        return tensor.read(start, stop)
+
+    return replace(tensor, read=read)
+
+
 def repacked_mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:
     """Checkpoints' two tensors of bytes as ggml's blocks, each of 32 four-bit codes and an exponent.
 

@@ -16,8 +16,23 @@ from ggufkit.sources.weights.quantization import from_mxfp4
 
 # An adapter names modules as transformers holds them in memory, which is not always as it saves them.
 _PREFIXES = re.compile(
-    r"^((model|transformer|backbone|language_model|text_model|bert|roberta|auto_model)\.)+|vision_model\."
+    r"^((model|transformer|backbone|language_model|text_model|bert|roberta|gpt_neox|auto_model)\.)+|vision_model\."
 )
+# GPT-NeoX's and EXAONE 3's own names, which adapters from transformers 4 have, and those of transformers 5.
+_RENAMED = {
+    r"^(embed_in|wte)\b": "embed_tokens",
+    r"^embed_out\b": "lm_head",
+    r"^h\.": "layers.",
+    r"^ln_f\b": "norm",
+    r"\.ln_1\b": ".input_layernorm",
+    r"\.ln_2\b": ".post_attention_layernorm",
+    r"\.attn\.attention\.out_proj\b": ".self_attn.o_proj",
+    r"\.attn\.attention\.": ".self_attn.",
+    r"\.mlp\.c_fc_0\b": ".mlp.gate_proj",
+    r"\.mlp\.c_fc_1\b": ".mlp.up_proj",
+    r"\.mlp\.c_proj\b": ".mlp.down_proj",
+}
+_ANY_RENAMED = re.compile("|".join(_RENAMED))
 _MIXTRAL_EXPERT = re.compile(r"(\.experts\.\d+\.)(w[123])\b")
 _CACHED_FACTORS = 8
 OTHER_BASE = "Check that the base is the model that the adapter was trained on. --base names another."
@@ -25,7 +40,10 @@ OTHER_BASE = "Check that the base is the model that the adapter was trained on. 
 
 def short_name(name: str) -> str:
     name = _MIXTRAL_EXPERT.sub(lambda old: old[1] + experts.PROJECTIONS[old[2]], experts.current_name(name))
-    return _PREFIXES.sub("", name).replace(".block_sparse_moe.", ".mlp.")
+    name = _PREFIXES.sub("", name).replace(".block_sparse_moe.", ".mlp.")
+    for old, new in _RENAMED.items() if _ANY_RENAMED.search(name) else ():
+        name = re.sub(old, new, name)
+    return name
 
 
 class BaseWeights:

@@ -118,7 +118,7 @@ def _merge_low_rank(base: BaseWeights, module: str, roles: Roles, trained_as: st
     base.check_rank(module, a, b, config.rank(name))
 
     has_conv1d = base.config.text("model_type", "") in _CONV1D_MODELS
-    transposed = is_embedding or (has_conv1d and short_name(module) not in (HEAD, "wte", "wpe"))
+    transposed = is_embedding or (has_conv1d and short_name(module) not in (HEAD, "embed_tokens", "wpe"))
     if weight.shape != ((b.row_count, a.row_length) if transposed else (a.row_length, b.row_count)):
         hint = _SAVE_ROWS if short_name(weight.name) in _RESIZABLE else OTHER_BASE
         raise base.shape_error(weight, a, b, hint=hint)

@@ -14,7 +14,7 @@ from ggufkit.sources.lora.adapter import AdapterWeights, Roles
 from ggufkit.sources.lora.base_weights import BaseWeights, short_name
 
 HEAD = "lm_head"
-EMBEDDINGS = ("embed_tokens", "wte", "shared", "embeddings", "embeddings.word_embeddings")
+EMBEDDINGS = ("embed_tokens", "shared", "embeddings", "embeddings.word_embeddings")
 # An encoder-decoder looks tokens up through these, and GGUF has one tensor for them and `shared`.
 _ALIASES = ("encoder.embed_tokens", "decoder.embed_tokens")
 CLASSES_WITH_HEAD = ("CausalLM", "LMHeadModel", "ConditionalGeneration")
