@@ -38,14 +38,10 @@ def open_projector(
             towers.append(_open_tower(checkpoint, modality, weights, text, reporter))
         except GgufkitError as error:
             failures.append((modality, error))
+    if is_required and failures and (not towers or failures[0][0] == "vision"):
+        raise failures[0][1]
     if is_required and not towers:
-        raise (
-            failures[0][1]
-            if failures
-            else GgufkitError(
-                f"{checkpoint.repository} has no vision or audio tower, so it has no projector."
-            )
-        )
+        raise GgufkitError(f"{checkpoint.repository} has no vision or audio tower, so it has no projector.")
     for modality, failure in failures:
         reporter.warn(
             f"{_INPUTS[modality]} will not work, because the {modality} tower is left out. {failure.message}"

@@ -14,6 +14,7 @@ class Parts:
     names: tuple[str, ...] = (TEXT,)
     required: tuple[str, ...] = ()
     declined: tuple[str, ...] = ()  # by the user, who is told what that leaves out
+    may_have_images: bool = False  # then a GGUF file's projector is looked for beside it
 
     @classmethod
     def of(cls, mmproj: bool | None, mtp: bool | None) -> "Parts":

@@ -71,7 +71,8 @@ class Measurements:
 
 def sample_and_rest(chunks: Chunks) -> list[list[Sequence[int]]]:
     """The chunks that the backward pass takes, spread over the text without a period, and the others."""
-    order, count = np.random.default_rng(0).permutation(len(chunks)), max(1, _TOKENS // max(map(len, chunks)))
+    order = np.random.default_rng(0).permutation(len(chunks))
+    count = max(1, int((np.cumsum([len(chunks[index]) for index in order]) <= _TOKENS).sum()))
     return [[chunks[index] for index in sorted(part)] for part in (order[:count], order[count:])]
 
 

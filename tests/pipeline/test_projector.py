@@ -217,3 +217,27 @@ def test_images_need_a_tower_and_must_be_whole(gguf, tiny, tiny_llama, images, t
     assert gguf("quantize", tiny_llama, "Q8_0", "--images", images, status=1).failed_with("no vision")
     (tmp_path / "cut.png").write_bytes((images / "0.png").read_bytes()[:300])
     assert gguf("quantize", tiny, "Q8_0", "--images", tmp_path, status=1).failed_with("cut.png")
+
+
+def test_a_huge_image_counts_against_the_memory_limit(gguf, tiny, tmp_path, monkeypatch):
+    picture(300, 200).save(tmp_path / "wide.png")
+    monkeypatch.setattr("ggufkit.pipeline.images._BYTES_PER_PIXEL", 10**7)
+    outcome = gguf("imatrix", tiny, "--images", "wide.png", "--max-memory", "100G", status=1)
+    assert outcome.failed_with("--max-memory", "wide.png (300 × 200)")
+
+
+def test_no_file_of_a_run_replaces_another_or_an_input(gguf, tiny, tmp_path):
+    assert gguf("convert", tiny, "-o", PROJECTOR, status=2).failed_with("both", PROJECTOR)
+    assert gguf("quantize", tiny, "Q8_0", "--save-plan", PROJECTOR, status=2).failed_with("both")
+    gguf("convert", tiny, "-o", "model.gguf")
+    outcome = gguf("quantize", "model.gguf", "Q8_0", "--mmproj-type", "BF16", "--force", status=1)
+    assert outcome.failed_with(PROJECTOR, "also an input")
+
+
+@pytest.mark.slow
+def test_an_identical_calibrated_projector_is_kept_and_follows_a_new_name(gguf, tiny, images):
+    options = ["--images", images / "0.png", "--chunks", 1, "-c", 32, "--mmproj-type", "Q8_0", "--json"]
+    options += ["--override-kv", "general.name=str:Renamed"]
+    files = [gguf("quantize", tiny, kind, *options).json["other_files"][0] for kind in ("Q8_0", "Q4_0")]
+    assert [file["written"] for file in files] == [True, False]
+    assert GGUFReader(files[0]["path"]).fields["general.name"].contents() == "Renamed"

@@ -83,6 +83,7 @@ def compute_imatrix(
     in_files: Sequence[StrPath] = (),
     output_format: str = "gguf",
     process_output: bool = False,
+    mmproj: bool = True,
     allow_other_imatrix: bool = False,
     vocabulary: VocabOptions | None = None,
     config: ConfigOptions | None = None,
@@ -107,7 +108,10 @@ def compute_imatrix(
     if output_format not in ("gguf", "dat"):
         raise UsageError(f"Unknown output format {output_format!r}.", "Choose gguf or dat.")
     reporter, compute = Reporter(on_event), Compute.of(threads, max_memory, device, work_dir)
-    with on_disk(Source(model, tokenizer, revision, base, vocabulary, config), compute, reporter) as source:
+    given = Source(
+        model, tokenizer, revision, base, vocabulary, config, parts=Parts.of(None if mmproj else False, None)
+    )
+    with on_disk(given, compute, reporter) as source:
         earlier = [user_path(file) for file in in_files]
         destination = Destination.of(output, [source.model, *text.paths, *earlier], force)
         job = ImatrixJob(

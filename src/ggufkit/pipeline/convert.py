@@ -6,7 +6,14 @@ from dataclasses import replace
 from ggufkit.convert.options import MMPROJ, TEXT
 from ggufkit.format.metadata import Metadata
 from ggufkit.format.model import Model
-from ggufkit.pipeline.other_files import output_alone, output_beside, output_of, plan_projector, sixteen_bit
+from ggufkit.pipeline.other_files import (
+    output_alone,
+    output_beside,
+    output_of,
+    plan_projector,
+    require_distinct,
+    sixteen_bit,
+)
 from ggufkit.pipeline.outputs import OutputJob, describe_set, write_outputs
 from ggufkit.pipeline.preflight import check_before_writing
 from ggufkit.pipeline.results import ModelFile
@@ -41,6 +48,7 @@ def plan_convert(
         else:
             output = output_alone(name, part, plan.preset.name, destination)
         jobs.append(OutputJob(part, Target(plan.preset), plan, output))
+    require_distinct(job.output for job in jobs)
     return jobs
 
 

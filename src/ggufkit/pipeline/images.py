@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, count, islice
 
+from ggufkit.convert.options import MMPROJ, Parts
 from ggufkit.corpus.chunks import longest_chunk
 from ggufkit.corpus.image_samples import ImageSample, read_image_samples, render_sample, texts_beside
 from ggufkit.corpus.images import Picture
@@ -16,6 +17,7 @@ from ggufkit.families.projectors.spec import Tile, VisionHparams
 from ggufkit.format.digest import ContentDigest
 from ggufkit.format.model import Model
 from ggufkit.pipeline.calibration import CalibrationData, Corpus, tokenize_corpus
+from ggufkit.pipeline.scheduler import Scheduler
 from ggufkit.pipeline.upstream import Upstream
 from ggufkit.quantize.writing import JOB_WEIGHTS
 from ggufkit.runtime.errors import GgufkitError, UsageError, problems_error
@@ -25,22 +27,31 @@ from ggufkit.vocab.llama_cpp.tokenizer import Tokenizer
 
 _IMAGES = 32  # unless --chunks gives another number
 _PATCHES = 2048  # of an image. More images are worth more than more of each
+_BYTES_PER_PIXEL = 16  # of an image and its copies, while it is decoded
 _LONGEST_PROMPT = 4096
+
+
+def parts_for(corpus: Corpus, parts: Parts) -> Parts:
+    """Images need the projector. Those in records are left alone if the user has declined that."""
+    has_records = any(text.records for text in corpus.texts) and MMPROJ not in parts.declined
+    required = (MMPROJ,) if corpus.options.images else parts.required
+    return replace(parts, required=required, may_have_images=has_records)
 
 
 def calibration_data(
     corpus: Corpus,
     model: Model,
     projector: Model | None,
-    reporter: Reporter,
+    scheduler: Scheduler,
     *,
     whole_shipped_text: bool = False,
 ) -> CalibrationData:
     """Of the text and of any images, whose tiles are its `upstream`. A projector takes only tiles."""
+    reporter = scheduler.reporter
     if model.purpose == "projector":
         if not (samples := _samples(corpus, reporter)):
             raise UsageError("A projector is calibrated on images.", "Give a folder of them with --images.")
-        return _Tiles(model, samples).data
+        return _Tiles(model, samples, scheduler).data
     if not projector or not (corpus.options.images or "vision" in towers_of_model(projector)):
         return tokenize_corpus(corpus, model, reporter, whole_shipped_text=whole_shipped_text)
     samples = _samples(corpus, reporter)
@@ -48,7 +59,7 @@ def calibration_data(
     data = tokenize_corpus(corpus, model, reporter, whole_shipped_text=whole_shipped_text)
     if not samples:
         return data
-    tiles, tokenizer = _Tiles(projector, samples), Tokenizer(model.metadata)
+    tiles, tokenizer = _Tiles(projector, samples, scheduler), Tokenizer(model.metadata)
     upstream = Upstream(tiles.data, f"Encoding {tiles.description}")
     weights = ContentDigest(projector, JOB_WEIGHTS).digest(1).hex()
 
@@ -82,6 +93,7 @@ def calibration_data(
 
 def _samples(corpus: Corpus, reporter: Reporter) -> list[ImageSample]:
     found, limit = read_image_samples(corpus.options.images, corpus.texts, reporter), corpus.options.chunks
+    found = found[corpus.options.from_chunk :]
     totals = accumulate((len(sample.pictures) for sample in found), initial=0)
     used = [
         sample
@@ -96,7 +108,7 @@ def _samples(corpus: Corpus, reporter: Reporter) -> list[ImageSample]:
 class _Tiles:
     """Each picture's tiles, with their places among the chunks of `data`."""
 
-    def __init__(self, projector: Model, samples: Sequence[ImageSample]) -> None:
+    def __init__(self, projector: Model, samples: Sequence[ImageSample], scheduler: Scheduler) -> None:
         self.tower = vision_tower(projector)
         if problems := self.tower.tensor_problems(projector, allow_extra=True):
             raise problems_error(f"The projector is not a whole {self.tower.projector_type} one", problems)
@@ -104,6 +116,9 @@ class _Tiles:
         assert isinstance(network.hparams, VisionHparams)
         self.hparams = hparams = network.hparams
         pictures, places = {picture.digest: picture for s in samples for picture in s.pictures}, count()
+        largest = max(pictures.values(), key=lambda picture: math.prod(picture.size))
+        width, height = largest.size
+        scheduler.reserve(_BYTES_PER_PIXEL * width * height, f"decoding {largest.name} ({width} × {height})")
         self.of_picture = {
             digest: [(next(places), tile) for tile in self._within_budget(picture, turn)]
             for turn, (digest, picture) in enumerate(pictures.items())

@@ -11,9 +11,10 @@ from ggufkit.imatrix.coverage import report_coverage
 from ggufkit.imatrix.formats import read_imatrix, write_imatrix
 from ggufkit.imatrix.matching import check_belongs, check_same_model, fingerprint
 from ggufkit.imatrix.statistics import Imatrix, merge
-from ggufkit.pipeline.calibration import CalibrationData, Corpus, open_corpus
+from ggufkit.pipeline.calibration import CalibrationData, open_corpus
 from ggufkit.pipeline.drafts import with_draft
-from ggufkit.pipeline.images import calibration_data
+from ggufkit.pipeline.images import calibration_data, parts_for
+from ggufkit.pipeline.other_files import imatrix_output
 from ggufkit.pipeline.results import ImatrixFile
 from ggufkit.pipeline.scheduler import Schedule, Scheduler
 from ggufkit.pipeline.source import open_parts
@@ -59,11 +60,12 @@ def plan_imatrix(job: ImatrixJob, reporter: Reporter) -> ImatrixPlan:
     scheduler = Scheduler(job.compute, reporter)
     earlier = [(path, read_imatrix(path, job.calibration.chunk_size)) for path in job.in_files]
     corpus = open_corpus(job.calibration, reporter) if job.calibrates else None
-    parts = (
-        {} if job.source.model is None else open_parts(replace(job.source, parts=_parts(corpus)), reporter)
-    )
+    wanted = parts_for(corpus, job.source.parts) if corpus else Parts()
+    if not (wanted.may_have_images or wanted.required):  # a projector gets no entries
+        wanted = replace(wanted, names=tuple(name for name in wanted.names if name != MMPROJ))
+    parts = {} if job.source.model is None else open_parts(replace(job.source, parts=wanted), reporter)
     model = parts.get(TEXT)
-    output = job.destination.output_for(model, "imatrix", f".{job.output_format}")
+    output = imatrix_output(model, job.destination, f".{job.output_format}")
     if job.output_format == "gguf" and output.path.suffix.lower() == ".dat":
         reporter.note(
             f"{output.path} gets the GGUF format, as from llama-imatrix. For the legacy one, "
@@ -76,18 +78,9 @@ def plan_imatrix(job: ImatrixJob, reporter: Reporter) -> ImatrixPlan:
             check_belongs(imatrix, path, model, job.allow_other_imatrix)
         if job.process_output and "output.weight" not in model.tensors:
             reporter.note("--process-output adds nothing: this model's output head is its embedding.")
-    data = calibration_data(corpus, model, parts.get(MMPROJ), reporter) if corpus and model else None
+    data = calibration_data(corpus, model, parts.get(MMPROJ), scheduler) if corpus and model else None
     data = data and with_draft(data, parts.get(MTP))
     return ImatrixPlan(job, [imatrix for _, imatrix in earlier], data, output, scheduler)
-
-
-def _parts(corpus: Corpus | None) -> Parts:
-    """The projector is needed only where there may be images."""
-    if not corpus:
-        return Parts()
-    if corpus.options.images:
-        return Parts((TEXT, MTP), (MMPROJ,))
-    return Parts((TEXT, MMPROJ, MTP) if any(text.records for text in corpus.texts) else (TEXT, MTP))
 
 
 def preview(plan: ImatrixPlan) -> ImatrixFile:

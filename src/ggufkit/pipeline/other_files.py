@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 
 from ggufkit.convert.options import MMPROJ, MTP
@@ -12,6 +13,7 @@ from ggufkit.pipeline.specs import Destination, model_stem
 from ggufkit.quantize.plan.file_plan import FilePlan, plan_file
 from ggufkit.quantize.plan.overrides import Overrides
 from ggufkit.quantize.plan.presets import COPY, PRESETS, Preset
+from ggufkit.runtime.errors import UsageError
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.units import human_size
 from ggufkit.storage.output import Output
@@ -63,7 +65,18 @@ def output_beside(name: str, part: Model, label: str, text: Output) -> Output:
     """
     file = f"{MTP}-{text.path.name}" if name == MTP else f"{MMPROJ}-{model_stem(part)}-{label}.gguf"
     file = re.sub(r"(\.gguf)?\Z", ".gguf", file, count=1, flags=re.I)
-    return replace(text, path=text.path.with_name(file), keeps_identical=True)
+    return replace(
+        text, path=text.path.with_name(file), inputs=[*text.inputs, *part.files], keeps_identical=True
+    )
+
+
+def require_distinct(outputs: Iterable[Output]) -> None:
+    """Some file systems ignore the case of names."""
+    seen = set()
+    for path in (output.path for output in outputs):
+        if (key := str(path.resolve()).casefold()) in seen:
+            raise UsageError(f"Two of this run's files would both be {path}.", "Choose another name with -o.")
+        seen.add(key)
 
 
 def output_alone(name: str, part: Model, label: str, destination: Destination) -> Output:
@@ -76,3 +89,9 @@ def output_of(model: Model, label: str, destination: Destination) -> Output:
     """MODEL may be the file of a projector or a draft, which must not take its text model's name."""
     name = {"projector": MMPROJ, "draft": MTP}.get(model.purpose)
     return output_alone(name, model, label, destination) if name else destination.output_for(model, label)
+
+
+def imatrix_output(model: Model | None, destination: Destination, suffix: str = ".gguf") -> Output:
+    """A projector has its text model's name, so its imatrix needs another label."""
+    is_projector = model and model.purpose == "projector" and destination.is_folder
+    return destination.output_for(model, f"{MMPROJ}-imatrix" if is_projector else "imatrix", suffix)

@@ -45,6 +45,11 @@ class Scheduler:
         self.opens_model_again = opens_model_again  # after the scheduled stages
         self._earlier_peak, self._earlier_resident = peak_bytes(), resident_bytes()
         self._first_resident = 0  # when the first stage was scheduled
+        self._reserved, self._reserved_for = 0, ""
+
+    def reserve(self, size: int, use: str) -> None:
+        """Every stage leaves so much memory free, for work that no footprint counts."""
+        self._reserved, self._reserved_for = size, use
 
     @cached_property
     def device(self) -> "Device":
@@ -103,7 +108,7 @@ class Scheduler:
             passes = [*passes, Footprint(so_far - self._earlier_resident)]
         self._first_resident = self._first_resident or resident
         passes = list(with_libraries(passes, max(0, resident - self._first_resident)))
-        held = resident + files
+        held = resident + files + self._reserved
         if max_memory is None:
             so_far = 0  # it has found room
         if so_far > limit or not (found := fit(passes, held, threads, limit)):
@@ -116,6 +121,8 @@ class Scheduler:
 
     def _refusal(self, needed: int, limit: int, files: int, folder: Path) -> GgufkitError:
         needs, hints = f"This work needs about {human_size(int(needed * _NOISE))} of memory", []
+        if self._reserved > needed // 10:
+            hints.append(f"Of that, {human_size(self._reserved)} is for {self._reserved_for}.")
         if files:
             hints.append(
                 f"{folder} is on a memory file system, so the {human_size(files)} of working data there "

@@ -51,20 +51,26 @@ def open_model(source: Source, reporter: Reporter) -> Model:
 
 
 def _open_files(path: Path, source: Source, takes_adapters: bool) -> dict[str, Model]:
-    """With the projector beside it, if that is required."""
-    if TEXT not in source.parts.names:
-        raise UsageError(f"--{source.parts.names[0]} applies to checkpoints, and {path} is a GGUF file.")
+    """With the projector beside it, if that is needed."""
+    parts = source.parts
+    if TEXT not in parts.names:
+        raise UsageError(f"--{parts.names[0]} applies to checkpoints, and {path} is a GGUF file.")
     model = _open_gguf(path, source, takes_adapters)
-    if MMPROJ not in source.parts.required or model.purpose == "projector":
+    if MMPROJ not in parts.required and not parts.may_have_images:
         return {TEXT: model}
+    from ggufkit.families.projectors.loading import as_loaded
     from ggufkit.pipeline.siblings import projector_beside
 
-    if not (projector := projector_beside(path, model)):
+    if model.purpose == "projector":
+        return {TEXT: as_loaded(model)}
+    if projector := projector_beside(path, model):
+        return {TEXT: model, MMPROJ: as_loaded(read_gguf_model(projector))}
+    if MMPROJ in parts.required:
         raise GgufkitError(
             f"There is no projector of this model beside {path}.",
             "Put its mmproj file into the same folder, or start from the checkpoint.",
         )
-    return {TEXT: model, MMPROJ: read_gguf_model(projector)}
+    return {TEXT: model}
 
 
 def _open_gguf(path: Path, source: Source, takes_adapters: bool) -> Model:

@@ -267,7 +267,7 @@ class Quantization:
         if self.mmproj_type and not self.mmproj:
             raise UsageError("--mmproj-type asks for a projector, which --no-mmproj leaves out.")
         parts = Parts.of(None if self.mmproj else False, None if self.mtp else False)
-        return replace(parts, required=(MMPROJ,) * bool(self.mmproj_type or self.calibration.images))
+        return replace(parts, required=(MMPROJ,) * bool(self.mmproj_type))
 
     @property
     def selects_weights(self) -> bool:

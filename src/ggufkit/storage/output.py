@@ -4,7 +4,7 @@ import filecmp
 import os
 import shutil
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from io import FileIO
@@ -63,7 +63,8 @@ class Output:
         if self.keeps_identical and not self.overwrite:
             raise GgufkitError(
                 f"{self.path} already exists, and differs from the one that this run writes.",
-                "Pass --force to replace it, or -o for another folder.",
+                "--force replaces it, for every model that uses it. To keep both, give another folder with "
+                "-o, or another name with --model-name.",
             )
         if not self.overwrite:
             raise GgufkitError(
@@ -192,11 +193,11 @@ class OutputSet(ExitStack):
         self.waiting: list[PendingFiles] = []
         self.kept: set[Path] = set()  # those that were there already, with the same bytes
 
-    def publish(self) -> None:
-        """All that have been committed so far. Only a link can have led some to another folder."""
+    def publish(self, but: Collection[Path] = ()) -> None:
+        """Those that have been committed so far. Only a link can have led some to another folder."""
         by_folder: dict[Path, list[PendingFiles]] = {}
-        while self.waiting:
-            pending = self.waiting.pop()
+        for pending in [each for each in reversed(self.waiting) if each.files[0].output.path not in but]:
+            self.waiting.remove(pending)
             by_folder.setdefault(pending.staging.path.parent.resolve(), []).append(pending)
         for folder, members in by_folder.items():
             with file_errors("write in", folder):

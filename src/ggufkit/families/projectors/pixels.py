@@ -1,6 +1,7 @@
 """An image's tiles as chunks for its tower, and their embeddings as part of a prompt."""
 
 import math
+import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 Read = Callable[[], np.ndarray]
+
+_decoding = threading.Lock()  # so that only one image is in memory at its full size
 
 
 def smart_resize(size: Size, side: int, min_tokens: int, max_tokens: int) -> Size:
@@ -44,11 +47,13 @@ def tile_chunk(tile: Tile, hparams: VisionHparams, image: Callable[[], "Image"],
     mean, std = hparams.channels("image_mean"), hparams.channels("image_std")
 
     def patches() -> np.ndarray:
-        whole = image()
-        inner = _fitted(whole.size, tile.size) if tile.padded else tile.size
+        with _decoding:
+            whole = image()
+            inner = _fitted(whole.size, tile.size) if tile.padded else tile.size
+            whole = whole.resize(inner, Resampling.BICUBIC)
         left, top = ((outer - length) // 2 for outer, length in zip(tile.size, inner, strict=True))
         border = left, top, tile.size[0] - inner[0] - left, tile.size[1] - inner[1] - top
-        whole = ImageOps.expand(whole.resize(inner, Resampling.BICUBIC), border)
+        whole = ImageOps.expand(whole, border)
         pixels = np.asarray(whole.crop(tile.box), np.float32)
         pixels = pixels[: rows * side, : columns * side]  # a convolution drops what is less than a patch
         squares: np.ndarray = ((pixels / 255 - mean) / std).reshape(rows, side, columns, side, 3)

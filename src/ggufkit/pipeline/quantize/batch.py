@@ -10,6 +10,7 @@ from ggufkit.format.digest import ContentDigest
 from ggufkit.format.reader import read_model
 from ggufkit.format.shards import Split, check_output, earlier_files
 from ggufkit.imatrix.formats import read_imatrix
+from ggufkit.pipeline.other_files import imatrix_output
 from ggufkit.pipeline.outputs import OutputJob
 from ggufkit.pipeline.quantize import run
 from ggufkit.pipeline.quantize.card import CARD_NAME, Card, can_score, check_text
@@ -85,7 +86,7 @@ def _tracked(
     ]
     imatrix = None
     if plan.data and not plan.measures and plan.job.is_batch:
-        imatrix = plan.job.destination.output_for(plan.part, "imatrix")
+        imatrix = imatrix_output(plan.part, plan.job.destination)
         if imatrix.path == outputs[0].output.path:
             imatrix = replace(imatrix, path=imatrix.path.with_suffix(".imatrix.gguf"))
         imatrix = manifest.track(imatrix, cache(partial(_imatrix_key, plan, inputs_key)))

@@ -6,7 +6,8 @@ from dataclasses import replace
 from ggufkit.convert.options import MMPROJ, MTP
 from ggufkit.format.metadata import EFFORT_KEY, Metadata, string
 from ggufkit.format.model import Model
-from ggufkit.pipeline.other_files import output_beside, plan_projector, sixteen_bit
+from ggufkit.imatrix.matching import CALIBRATED, provenance_keys
+from ggufkit.pipeline.other_files import output_beside, plan_projector, require_distinct, sixteen_bit
 from ggufkit.pipeline.outputs import OutputJob
 from ggufkit.pipeline.quantize.drafts import plan_drafts
 from ggufkit.pipeline.quantize.job import QuantizePlan
@@ -38,6 +39,8 @@ def plan_other_parts(
         plans.append(_plan_projector(text, parts[MMPROJ], reporter))
     if MTP in parts:
         plans.append(plan_drafts(text, parts[MTP], for_draft, reporter))
+    others = [job.output for plan in plans for job in plan.outputs]
+    require_distinct([*others, *filter(None, [text.outputs[0].output, text.rules_output])] if plans else [])
     if plans and text.job.targets[0].has_size:
         sizes = (
             f"{job.output.path.name} ({human_size(job.max_size)})" for plan in plans for job in plan.outputs
@@ -53,11 +56,15 @@ def _plan_projector(text: QuantizePlan, part: Model, reporter: Reporter) -> Quan
     if not data and CODECS[preset.base].needs_imatrix:
         raise UsageError(f"A projector in {preset.name} needs calibration.", "Give images with --images.")
     target = Target(preset, "best" if data else "fast")
-    overrides = Overrides(pure=True, allow_requantize=text.job.options.allow_requantize)
+    name = Metadata({key: value for key, value in text.user_keys.items() if key == "general.name"})
+    overrides = Overrides(pure=True, allow_requantize=text.job.options.allow_requantize, keys=name)
     plan = plan_projector(part, preset, overrides, bool(data), reporter)
     report_fallbacks([plan], reporter)
     if data:
-        plan = plan.with_keys({EFFORT_KEY: string(target.effort)})
+        # With all of its keys, its size shows whether a file that is there may be the same.
+        plan = plan.with_keys(
+            {EFFORT_KEY: string(target.effort)} | provenance_keys(data.empty_imatrix, CALIBRATED, 0)
+        )
     job = OutputJob(part, target, plan, output_beside(MMPROJ, part, preset.name, text.outputs[0].output))
     return replace(_beside(text, part, [job]), data=data, measures=bool(data))
 

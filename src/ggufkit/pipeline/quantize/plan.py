@@ -16,7 +16,7 @@ from ggufkit.imatrix.prediction import prediction_prefixes
 from ggufkit.imatrix.statistics import Imatrix
 from ggufkit.pipeline.calibration import open_corpus
 from ggufkit.pipeline.drafts import with_draft
-from ggufkit.pipeline.images import calibration_data
+from ggufkit.pipeline.images import calibration_data, parts_for
 from ggufkit.pipeline.other_files import output_of, plan_projector
 from ggufkit.pipeline.outputs import OutputJob
 from ggufkit.pipeline.preflight import check_before_writing
@@ -52,7 +52,8 @@ def plan_quantize(job: QuantizeJob, reporter: Reporter) -> QuantizePlan:
     imatrix = read_imatrix(user_path(options.imatrix)) if options.imatrix else None
     corpus = open_corpus(options.calibration, reporter) if job.calibrates else None
     projector_preset(options)
-    parts = open_parts(job.source, reporter)
+    source = replace(job.source, parts=parts_for(corpus, job.source.parts)) if corpus else job.source
+    parts = open_parts(source, reporter)
     part, keys = _checked(parts.pop(TEXT), job, imatrix, reporter)
     # Every later read of the model feeds this hash, which spares a second pass over it.
     content = ContentDigest(part, JOB_WEIGHTS) if job.is_batch else None
@@ -72,7 +73,7 @@ def plan_quantize(job: QuantizeJob, reporter: Reporter) -> QuantizePlan:
     uses_gptq, measures = targets[0].uses_gptq, targets[0].measures
     data = None
     if corpus:
-        data = calibration_data(corpus, part, parts.get(MMPROJ), reporter, whole_shipped_text=uses_gptq)
+        data = calibration_data(corpus, part, parts.get(MMPROJ), scheduler, whole_shipped_text=uses_gptq)
         data = with_draft(data, parts.get(MTP))
     plan = QuantizePlan(job, part, content, outputs, keys, imatrix, data, measures, scheduler, rules)
     if MMPROJ in job.source.parts.declined or (is_gguf(part.files[0]) and not options.mmproj_type):
@@ -85,6 +86,8 @@ def _checked(
 ) -> tuple[Model, Metadata]:
     """The text model, checked against the options, and the keys of --override-kv."""
     options = job.options
+    if options.mmproj_type and part.purpose == "projector":
+        raise UsageError("--mmproj-type is for a projector beside a text model.", "This one takes TYPE.")
     if imatrix and options.imatrix:
         if part.purpose == "draft" and not prediction_prefixes(imatrix.entries):
             raise GgufkitError(

@@ -1,7 +1,11 @@
 """Carrying out a plan of any number of outputs, or saying what it would give."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import count
 
+from ggufkit.convert.options import MTP
+from ggufkit.pipeline.other_files import output_beside
 from ggufkit.pipeline.outputs import OutputJob
 from ggufkit.pipeline.quantize import fast
 from ggufkit.pipeline.quantize.job import QuantizePlan
@@ -33,10 +37,16 @@ def execute(plan: QuantizePlan, reporter: Reporter) -> list[ModelFile]:
         *others, text = plan.joining(together).parts
         for part in (part for part in others if not part.shares_imatrix):
             jobs += _write_part(part, lambda: None, part.reporting_to(reporter))
-        jobs += _write_part(text, together.publish, reporter)
+        jobs += _write_part(text, partial(_publish_next, text, together, count(1)), reporter)
         together.publish()
     _save_rules(plan, jobs)
     return [job.describe(written=job.output.path not in together.kept) for job in jobs]
+
+
+def _publish_next(text: QuantizePlan, together: OutputSet, finished: Iterator[int]) -> None:
+    """A measured run finishes one model at a time, and the later ones' drafts go on waiting."""
+    later = text.outputs[next(finished) :] if text.measures else []
+    together.publish(but=[output_beside(MTP, job.part, "", job.output).path for job in later])
 
 
 def _preview_part(plan: QuantizePlan, reporter: Reporter) -> tuple[list[OutputJob], Estimate]:
