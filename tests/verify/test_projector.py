@@ -9,6 +9,7 @@ import pytest
 
 import ggufkit
 from fixtures.adapters import save_adapter
+from fixtures.checkpoints import edit_weights
 from fixtures.projectors import all_cases, gemma
 from fixtures.rewriting import altered
 from ggufkit.format.metadata import ValueType, numbers, string, u32
@@ -50,6 +51,17 @@ def test_a_sound_is_compared_and_served_too(llama):
     found = checks(ggufkit.convert_model(checkpoint).other_files[0].path, checkpoint)
     assert {check.status for check in found.values()} == {"passed"}
     assert "audio embeddings" in found and "with a sound" in found[RUNS].detail
+
+
+@pytest.mark.filterwarnings("ignore::ggufkit.GgufkitWarning")
+def test_a_trainers_checkpoint_without_a_processor_is_compared_too():
+    def move_tower(tensors):
+        for name in list(tensors):
+            tensors[name.replace("model.visual.", "model.language_model.visual.")] = tensors.pop(name)
+
+    edit_weights(checkpoint := all_cases()["qwen3_5"].save(Path("checkpoint")), move_tower)
+    (checkpoint / "preprocessor_config.json").unlink()
+    assert checks(ggufkit.convert_model(checkpoint, mmproj=True).path, checkpoint)[IMAGES].status == "passed"
 
 
 def test_a_text_model_is_verified_with_the_projector_beside_it(tiny_smolvlm, llama):

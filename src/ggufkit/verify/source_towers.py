@@ -18,6 +18,8 @@ from ggufkit.verify.source_model import in_transformers, with_adapter
 
 # The picture has the size of one of llama.cpp's tiles already.
 _AS_IT_IS = {"do_resize": False, "do_image_splitting": False, "do_pan_and_scan": False}
+# Some trainers save a tower inside the text model, where transformers does not look for it.
+_MISPLACED = {r"^model\.(?:language_model\.)+visual\.": "model.visual."}
 _PIXEL_FIELDS = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
 
 
@@ -33,7 +35,11 @@ class SourceTowers:
             whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(self._config)]
             self._exact = exact_types(self._config)
             module, report = _without_decoder(whole, keeps_ends=bool(adapter)).from_pretrained(
-                base, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+                base,
+                dtype=torch.float32,
+                key_mapping=_MISPLACED,
+                trust_remote_code=False,
+                output_loading_info=True,
             )
         if missing := sorted(report["missing_keys"]):
             raise NotRunError(f"transformers does not find these weights in {base}: {listing(missing)}")

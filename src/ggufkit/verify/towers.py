@@ -68,6 +68,10 @@ def _sample(
     assert tower.tiles
     picture = sample_picture(tower.tiles(hparams, _PICTURE_SIZE)[0].extent)
     chunk = tile_chunk(Tile(picture.size), hparams, lambda: picture, "")
+    # Without settings of the checkpoint's own, the processor's defaults need not suit the tower's sizes.
+    sizes = dict.fromkeys(("patch_size", "encoder_patch_size"), hparams.patch_size)
+    sizes |= dict.fromkeys(("merge_size", "pooling_kernel_size"), hparams.merge_size)
+    published = {**published, **sizes, "max_image_size": {"longest_edge": hparams.image_size}}
     run = partial(
         source.image_embeddings, picture, hparams.patch_size, deepstack_count(network.model), published
     )
