@@ -6,9 +6,7 @@ from ggufkit.engine.graph import Ops, Tensor, step
 from ggufkit.families.layers import decoder
 from ggufkit.families.spec import Family, Weight
 from ggufkit.families.table import first_of
-from ggufkit.sources.config import Config
 
-_CLASSES = ("ExaoneForCausalLM", "ExaoneModel")
 _OWN_NAMES = {
     "model": "transformer",
     "embed_tokens": "wte",
@@ -31,10 +29,6 @@ def _under_either_name(weight: Weight) -> Weight:
     return replace(weight, source=first_of(own, usual))
 
 
-def _is_exaone(config: Config) -> bool:
-    return config.text("model_type", "") == "exaone" or bool({*config.texts("architectures")} & {*_CLASSES})
-
-
 @step("attn_q attn_k attn_v", "attn_output", residual=True)
 def attention(m: Ops, x: Tensor) -> Tensor:
     q, k, v = m.qkv(m.rms_norm("attn_norm", x))
@@ -47,8 +41,7 @@ EXAONE3 = Family(
     limits="Tested against transformers' Llama, and not against [its own code](#olmo-cohere-and-exaone-3)",
     architecture="exaone",
     model_type="exaone",
-    classes=(*_CLASSES, "LlamaForCausalLM", "LlamaModel"),
-    when=_is_exaone,
+    classes=("ExaoneForCausalLM", "ExaoneModel"),
     weights={name: _under_either_name(weight) for name, weight in decoder.DECODER.items()}
     | decoder.ROPE_FREQS,
     describe=decoder.describe_decoder,
@@ -71,4 +64,7 @@ EXAONE3 = Family(
     },
     body_prefix="transformer.",
     buffers=(r"\.rotary\.inv_freq$",),
+)
+SAVED_AS_LLAMA = EXAONE3.variant(
+    classes=("LlamaForCausalLM", "LlamaModel"), when=lambda config: config.text("model_type", "") == "exaone"
 )
