@@ -114,8 +114,12 @@ def test_an_adapter_merges_into_a_base_that_stores_other_names(save, modules, ll
     assert_runs_as(run_reference(trained, IDS), convert(tmp_path / "adapter")[0], llama)
 
 
-def test_verify_compares_exaone_with_transformers_llama(gguf, tmp_path):
-    file = convert(exaone3.save_published(tmp_path / "model", **NARROW))[0]
+@pytest.mark.parametrize(
+    ("save", "fields"), [(exaone3.save_published, {}), (OLMO3, {NEW: olmo.YARN | {"rope_theta": 500000}})]
+)
+def test_verify_compares_with_transformers(save, fields, gguf, tmp_path):
+    edit_config(folder := save(tmp_path / "model", **NARROW), **fields)
+    file, _ = convert(folder)
     checks = gguf("verify", file, "--source", "model", "--json").json["checks"]
     assert {check["name"]: check["status"] for check in checks}["logits"] == "passed"
 

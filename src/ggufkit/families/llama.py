@@ -47,7 +47,7 @@ def attention(m: Ops, x: Tensor) -> Tensor:
 
 
 LLAMA = Family(
-    title="Llama 1 to 3, SmolLM2",
+    title="Llama 1 to 3, SmolLM2, Kanana 1 and 1.5, HyperCLOVA X SEED Text",
     limits="RoPE scaling must be linear, YaRN, llama3 or dynamic",
     tested_on="SmolLM2 135M and 1.7B",
     architecture="llama",

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ggufkit.engine.graph import Ops, Tensor, step
 from ggufkit.engine.hparams import Hparams, Rope
-from ggufkit.families.config.rope import PLAIN_ROPE, rope_fields, widest_rope
+from ggufkit.families.config.rope import PLAIN_ROPE, has_one_rope, rope_fields, widest_rope
 from ggufkit.families.config.windows import SLIDING, describe_period, sliding_layers
 from ggufkit.families.layers import decoder
 from ggufkit.families.llama import LLAMA
@@ -40,7 +40,6 @@ def describe_olmo2(config: Config, reporter: Reporter) -> Description:
 
 
 def describe_olmo3(config: Config, reporter: Reporter) -> Description:
-    """Rope parameters that are not given by type of layer are those of the full-attention layers."""
     full, sliding = widest_rope(config), sliding_layers(config, OlmoHparams.default_period)
     description = describe_olmo2(config.with_fields(rope_parameters=full.fields), reporter)
     if not any(sliding):
@@ -48,6 +47,8 @@ def describe_olmo3(config: Config, reporter: Reporter) -> Description:
     local = rope_fields(config.with_fields(rope_local_base_freq=full.real("rope_theta")), SLIDING)
     if (local.text("rope_type"), local.real("rope_theta")) != ("default", full.real("rope_theta")):
         raise config.unsupported("sliding layers with rope scaling, or with a rope_theta of their own")
+    if has_one_rope(config) and full.text("rope_type") != "default":
+        reporter.note("As in the published OLMo 3, rope_parameters scale only the full-attention layers.")
     period = describe_period(config, sliding, OlmoHparams.default_period)
     return description | {"attention.sliding_window": u32(config.count("sliding_window"))} | period
 

@@ -17,6 +17,8 @@ from ggufkit.engine.batch import Chunks
 from ggufkit.engine.graph import encoder_length
 from ggufkit.engine.network import Network
 from ggufkit.families import family_of_config, is_renamed
+from ggufkit.families.config.rope import has_one_rope, widest_rope
+from ggufkit.families.config.windows import FULL, SLIDING
 from ggufkit.families.nomic_bert import OWN_FIELDS
 from ggufkit.format.model import Model
 from ggufkit.runtime.checks import NotRunError
@@ -172,13 +174,34 @@ class SourceModel:
 
 
 def _stock_config(stated: Config) -> Any:
-    """For a model_type that transformers lacks, the same fields in the family's own class. Else None."""
+    """For a config that transformers lacks, refuses or misreads, one of the same model. Else None."""
     import transformers
 
-    if stated.text("model_type", "") in transformers.CONFIG_MAPPING:
+    model_type = stated.text("model_type", "")
+    if model_type == "llama" and _has_uneven_heads(llama := family_of_config(stated)[1]):
+        stated = llama.with_defaults({"num_key_value_heads": None}).with_fields(sliding_window=None)
+        return transformers.MistralConfig(**deepcopy(_without_type(stated)))
+    if model_type == "olmo3" and has_one_rope(stated):
+        rope = stated.section("rope_parameters")
+        local = {
+            "rope_type": "default",
+            "rope_theta": widest_rope(family_of_config(stated)[1]).real("rope_theta"),
+        }
+        stated = stated.with_fields(rope_parameters={FULL: rope.fields, SLIDING: local})
+    elif model_type in transformers.CONFIG_MAPPING:
         return None
-    fields = {key: value for key, value in stated.fields.items() if key != "model_type"}
+    fields = _without_type(stated)
     return transformers.AutoConfig.for_model(family_of_config(stated)[0].model_type, **deepcopy(fields))
+
+
+def _without_type(config: Config) -> dict[str, Any]:
+    return {key: value for key, value in config.fields.items() if key != "model_type"}
+
+
+def _has_uneven_heads(llama: Config) -> bool:
+    """As in Kanana's 2.1B models. transformers 5 allows that in a Mistral, which has no biases."""
+    has_biases = llama.flag("attention_bias", False) or llama.flag("mlp_bias", False)
+    return llama.count("hidden_size") % llama.count("num_attention_heads") != 0 and not has_biases
 
 
 def _take_own_fields(config: Any) -> None:

@@ -74,6 +74,12 @@ def widest_rope(config: Config) -> Config:
     return rope_fields(config, FULL if FULL in parameters or SLIDING in parameters else None)
 
 
+def has_one_rope(config: Config) -> bool:
+    """Whether it has `rope_parameters`, and not for each type of layer."""
+    parameters = config.section("rope_parameters")
+    return bool(parameters.fields) and FULL not in parameters and SLIDING not in parameters
+
+
 def frequencies(base: float, dim: int) -> np.ndarray:
     """Radians per position, for each pair of a head."""
     return np.power(base, -np.arange(0, dim, 2) / dim)
