@@ -10,6 +10,7 @@ from ggufkit.engine.footprint import (
     batch_bytes,
     hidden_state_bytes,
     imatrix_bytes,
+    kept_states_per_token,
     largest_batch,
     outputs_per_token,
     scores_per_token,
@@ -78,6 +79,7 @@ def backward_footprints(network: Network, chunks: Chunks, device: Device, hessia
 
     # Beyond a forward pass, a job keeps each output, what is made from it, and the gradients of both.
     values = 4 * hparams.hidden_size + 3 * max(outputs_per_token(network, step) for step in steps)
+    values += kept_states_per_token(network)
     job = batch + int(FLOAT * tokens * (values + scores_per_token(network, chunks) / 2))
     matrices = list(network.layer_matrices.values())
     factors = FLOAT * _FACTOR_COPIES * min(ROW_BLOCK, max(t.row_count for t in matrices)) ** 2

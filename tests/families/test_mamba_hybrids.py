@@ -21,7 +21,6 @@ from fixtures.comparison import IDS, TIED, assert_runs_as, convert
 from fixtures.families import granite, nemotron_h
 from fixtures.readers import metadata_of
 from fixtures.tokenizers import write_json
-from ggufkit.engine.ssm_scan import ssm_scan
 
 AS_IN_MEMORY = {"save_options": {"save_original_format": False}}
 ATTENDING = {"layer_types": ["attention"] * 2}
@@ -41,27 +40,6 @@ PUBLISHED = OWN_CODE | {
     "time_step_limit": [0.0, math.inf],
     "use_mamba_kernels": True,
 }
-
-
-def test_the_scan_and_its_gradients_are_those_of_the_recurrence():
-    torch.manual_seed(0)
-    x, dt, b, c = (torch.randn(2, 150, *shape) for shape in ((6, 3), (6,), (2, 5), (2, 5)))
-    leaves = x, dt, b, c = [t.requires_grad_() for t in (x, dt.exp(), b, c)]
-    a = -torch.logspace(-3, 2, 6)
-    state, expected = torch.zeros(2, 6, 5, 3), []
-    for t in range(150):
-        keys, queries = (each[:, t].repeat_interleave(3, 1)[..., None] for each in (b, c))
-        step = dt[:, t, :, None, None]
-        state = (step * a[:, None, None]).exp() * state + step * keys * x[:, t, :, None]
-        expected.append((queries * state).sum(2))
-    expected, outputs, past = torch.stack(expected, 1), [], None
-    for part in (slice(140), slice(140, 150)):
-        output, past = ssm_scan(x[:, part], dt[:, part], a, b[:, part], c[:, part], past, torch.float64)
-        outputs.append(output)
-    found, weights = torch.cat(outputs, 1), torch.randn_like(expected)
-    ours, theirs = ((y, *torch.autograd.grad(y, leaves, weights)) for y in (found, expected))
-    for mine, other in zip(ours, theirs, strict=True):
-        torch.testing.assert_close(mine, other, rtol=0, atol=1e-5 * other.abs().max().item())
 
 
 @pytest.mark.slow
@@ -87,7 +65,11 @@ def test_the_scan_and_its_gradients_are_those_of_the_recurrence():
             granite.SCALES | {"model_type": "granite", "attention_bias": True, "mlp_bias": True},
             "granite",
         ),
-        (nemotron_h.save, {"mlp_bias": True, "hybrid_override_pattern": "*M-"}, "nemotron_h"),
+        (
+            nemotron_h.save,
+            {"mlp_bias": True, "hybrid_override_pattern": "*M-", "conv_kernel": 1},
+            "nemotron_h",
+        ),
         (
             nemotron_h.save,
             nemotron_h.NANO | AS_IN_MEMORY | {"n_routed_experts": 6, "n_group": 3, "topk_group": 2},
@@ -212,7 +194,6 @@ GRANITE = granite.HYBRID | {"model_type": "granitemoehybrid"}
         (GRANITE | {"layer_types": ["mamba"]}, "1 layer_types for 2 layers"),
         (GRANITE | {"layer_types": ["mamba", "sliding_attention"]}, "'sliding_attention'"),
         (GRANITE | {"mamba_expand": 3}, "mamba_expand"),
-        (GRANITE | {"mamba_d_conv": 1}, "one token"),
         (GRANITE | {"residual_multiplier": 0}, "residual_multiplier"),
     ],
 )

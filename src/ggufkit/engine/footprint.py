@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from ggufkit.engine.batch import Chunks, batched
+from ggufkit.engine.delta_rule import BLOCK
 from ggufkit.engine.device import CPU, Device
 from ggufkit.engine.machine import Machine
 from ggufkit.engine.network import Network, Role
@@ -15,6 +16,8 @@ _BATCHES_IN_VRAM = 32  # a backward pass holds about four, and other programs ma
 _USEFUL_EXPERT_BYTES = 1 << 30  # a CPU gains little from holding more experts than this at once
 _LIBRARY_BUFFERS = 24 << 20  # for each thread that multiplies
 _SHARE_OF_TIME_IN_MATMULS = 0.85
+_STATES_OF_A_SEQUENCE = 5  # a scan's old and new state, their two terms, and one block's decays
+_STATES_OF_A_BLOCK = 2  # kept for a backward pass: the state that it starts from, and its decays
 
 
 def outputs_per_token(network: Network, matrices: Iterable[TensorInfo]) -> float:
@@ -46,9 +49,23 @@ def scores_per_token(network: Network, chunks: Chunks) -> int:
     return 4 * longest * any(0 < stage.hparams.window < longest for stage in stages)
 
 
+def _state_size(network: Network) -> int:
+    return max(hparams.cache.state for hparams in network.layers.values())
+
+
+def _states_per_token(network: Network, chunks: Chunks) -> float:
+    """A recurrent state is as large for a short sequence as for a long one."""
+    sequences = max(map(len, batched(chunks, _LEAST_BATCH)))
+    return _STATES_OF_A_SEQUENCE * _state_size(network) * sequences / largest_batch(chunks)
+
+
+def kept_states_per_token(network: Network) -> float:
+    return _STATES_OF_A_BLOCK * _state_size(network) / BLOCK
+
+
 def _token_bytes(network: Network, chunks: Chunks) -> int:
     values = 6 * network.hparams.hidden_size + max(2 * _held_outputs(network), 8 * network.hparams.q_dim)
-    return int(FLOAT * (values + scores_per_token(network, chunks)))
+    return int(FLOAT * (values + scores_per_token(network, chunks) + _states_per_token(network, chunks)))
 
 
 def batch_tokens(network: Network, chunks: Chunks, device: Device) -> int:

@@ -20,7 +20,7 @@ def ssm_scan(
     # These two are [batch, groups, tokens, heads of the group, head dim or 1].
     x, dt = (torch.unflatten(t, 2, (groups, -1)).transpose(1, 2) for t in (x, dt[..., None]))
     inputs, outputs = (x, dt, b.transpose(1, 2), c.transpose(1, 2)), []
-    for block, steps, keys, queries in zip(*(t.split(BLOCK, dim=2) for t in inputs), strict=True):
+    for block, steps, keys, queries in zip(*(torch.split(t, BLOCK, dim=2) for t in inputs), strict=True):
         values, elapsed = block * steps, (steps * a.reshape(groups, 1, -1, 1)).to(sum_type).cumsum(2)
         since_start, by_head = decay(elapsed), elapsed.transpose(2, 3)
         scores = decay(by_head - by_head.mT) * (queries @ keys.mT).tril()[:, :, None]

@@ -140,6 +140,8 @@ def head(m: Ops, x: Tensor) -> Tensor:
 
 GRANITE = Family(
     title="Granite 3 and 4, dense, MoE and hybrid",
+    limits="See [Mamba-2 hybrids and Granite](#mamba-2-hybrids-and-granite)",
+    tested_on="granite-4.0-350m and granite-3.1-1b-a400m-instruct, neither of them a hybrid",
     architecture="granite",
     model_type="granite",
     classes=("GraniteForCausalLM", "GraniteModel"),

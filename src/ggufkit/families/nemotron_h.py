@@ -163,7 +163,7 @@ def mixture(m: Ops, x: Tensor) -> Tensor:
 
 NEMOTRON_H = Family(
     title="Nemotron-H, Nemotron Nano 2, Nemotron 3",
-    limits="Prediction layers are left out",
+    limits="See [Mamba-2 hybrids and Granite](#mamba-2-hybrids-and-granite)",
     architecture="nemotron_h",
     model_type="nemotron_h",
     classes=("NemotronHForCausalLM", "NemotronHModel"),

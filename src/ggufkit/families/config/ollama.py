@@ -74,6 +74,11 @@ def _gpt_oss(hparams: Hparams) -> Iterator[str]:
         yield "takes linear rope scaling for YaRN"
 
 
+def _nemotron_h(hparams: Hparams) -> Iterator[str]:
+    if hparams.count("expert_group_used_count", 0):
+        yield "chooses experts without regard to their groups"
+
+
 _DIFFERENCES: dict[str, Callable[[Hparams], Iterator[str]]] = {
     **dict.fromkeys(("qwen3", "qwen3moe", "qwen3next", "qwen35", "qwen35moe", "lfm2", "lfm2moe"), _qwen),
     **dict.fromkeys(("qwen3vl", "qwen3vlmoe"), _qwen3_vl),
@@ -81,6 +86,7 @@ _DIFFERENCES: dict[str, Callable[[Hparams], Iterator[str]]] = {
     "gemma3": _gemma3,
     "gemma4": _gemma4,
     "gpt-oss": _gpt_oss,
+    "nemotron_h_moe": _nemotron_h,
 }
 NO_EMBEDDINGS = (
     "qwen2",
@@ -143,6 +149,8 @@ def warn_of_ollama(hparams: Hparams, reporter: Reporter) -> None:
             reporter.note(f"Ollama 0.24 cannot run a {architecture} embedding model. llama.cpp can.")
             return
         differences = _ENCODERS.get(architecture, _decoder_embeddings)
+    if hparams.count("moe_latent_size", 0):
+        reporter.note("Ollama 0.24 cannot load a model with latent experts. llama.cpp can.")
     if differences and (found := list(differences(hparams))):
         reporter.warn(
             f"Ollama 0.24 {', and '.join(found)}, and no key changes that. "

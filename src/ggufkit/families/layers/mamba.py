@@ -73,10 +73,8 @@ def describe(config: Config, description: Description, kinds: Sequence[str], inn
     """Adds the Mamba layers to the description of the others. The fields have Granite's names."""
     heads, groups = config.count("mamba_n_heads"), config.count("mamba_n_groups")
     kernel, state_size = config.count("mamba_d_conv"), config.count("mamba_d_state")
-    if not {MAMBA, ATTENTION} <= set(kinds):  # llama.cpp aborts on these three
+    if not {MAMBA, ATTENTION} <= set(kinds):  # llama.cpp aborts on this and the next
         raise config.unsupported("a model without both Mamba and attention layers")
-    if kernel == 1:
-        raise config.unsupported("a convolution of one token")
     if inner_size % heads or inner_size % state_size or heads % groups:
         raise config.unsupported(
             f"Mamba layers of {inner_size} channels in {heads} heads and {groups} groups, "

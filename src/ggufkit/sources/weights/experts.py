@@ -26,7 +26,7 @@ Tensors = dict[str, Tensor]
 
 PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}  # by Mixtral's and Tinker's names
 FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}  # in transformers' order
-_UNGATED = {"up_proj": ("up_proj",), "down_proj": ("down_proj",)}
+_UNGATED: dict[str, tuple[str, ...]] = {"up_proj": ("up_proj",), "down_proj": ("down_proj",)}
 # MLX and Tinker stack each projection, and Unsloth lists gpt-oss's experts as linear layers.
 STACKED = re.compile(
     r"(?P<block>.+?)\.(switch_mlp|experts\.switch_glu|experts)\.(?P<projection>(gate|up|down)_proj|w[123])"
