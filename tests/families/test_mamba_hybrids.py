@@ -114,8 +114,8 @@ def test_nemotrons_published_configs_give_one_file(sizes, spellings, tmp_path):
 
 
 @pytest.mark.slow
-def test_nemotrons_prediction_layers_are_left_out(tmp_path):
-    folder = nemotron_h.save(tmp_path / "model", **nemotron_h.NANO)
+def test_nemotron_3_super_loses_its_prediction_layers_and_is_not_for_ollama(tmp_path):
+    folder = nemotron_h.save(tmp_path / "model", **nemotron_h.NANO, moe_latent_size=128)
     expected = convert(folder)[0].read_bytes()
     edit_config(folder, **OWN_CODE, num_nextn_predict_layers=1, mtp_hybrid_override_pattern="*E")
     edit_weights(
@@ -123,6 +123,7 @@ def test_nemotrons_prediction_layers_are_left_out(tmp_path):
     )
     file, said = convert(folder)
     assert file.read_bytes() == expected and "Left out: the multi-token prediction layers" in said
+    assert "cannot load a model with latent experts" in said
 
 
 @pytest.mark.slow

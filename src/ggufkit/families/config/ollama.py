@@ -136,7 +136,12 @@ def _deepseek(hparams: Hparams, reporter: Reporter) -> None:
         reporter.note("Ollama 0.24 cannot load this model, because it has no q_lora_rank. llama.cpp can.")
 
 
-_REPORTS = {"deepseek2": _deepseek}
+def _latent_experts(hparams: Hparams, reporter: Reporter) -> None:
+    if hparams.count("moe_latent_size", 0):
+        reporter.note("Ollama 0.24 cannot load a model with latent experts. llama.cpp can.")
+
+
+_REPORTS = {"nemotron_h_moe": _latent_experts, "deepseek2": _deepseek}
 
 
 def warn_of_ollama(hparams: Hparams, reporter: Reporter) -> None:
@@ -149,8 +154,6 @@ def warn_of_ollama(hparams: Hparams, reporter: Reporter) -> None:
             reporter.note(f"Ollama 0.24 cannot run a {architecture} embedding model. llama.cpp can.")
             return
         differences = _ENCODERS.get(architecture, _decoder_embeddings)
-    if hparams.count("moe_latent_size", 0):
-        reporter.note("Ollama 0.24 cannot load a model with latent experts. llama.cpp can.")
     if differences and (found := list(differences(hparams))):
         reporter.warn(
             f"Ollama 0.24 {', and '.join(found)}, and no key changes that. "
