@@ -155,5 +155,5 @@ def _found(text: str, roots: Sequence[Path], where: str) -> Path:
     raise GgufkitError(
         f"{where} names the image {text[:200]!r}, which is not found.",
         f"A relative path starts from {roots[0].absolute()}, from a folder given with --images, "
-        "or from the current folder.",
+        "or from the current folder. --no-mmproj calibrates without the images.",
     )
