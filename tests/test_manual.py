@@ -16,6 +16,9 @@ NOT_RUN = re.compile(r"\[|FIRST_SHARD|\./my-")
 STAND_INS = {
     "MODEL": "hf",
     "HuggingFaceTB/SmolLM2-135M-Instruct": "hf",
+    "HuggingFaceTB/SmolVLM-256M-Instruct": "hf",
+    "Qwen/Qwen3.5-4B": "hf",
+    "my-model": "hf",
     "FILE": "model.gguf",
     "/scratch": "work",
 }
