@@ -78,7 +78,7 @@ def backward_footprints(network: Network, chunks: Chunks, device: Device, hessia
         return weights + _WAITING_RESULTS * gradients + FLOAT * sums * hessians
 
     # Beyond a forward pass, a job keeps each output, what is made from it, and the gradients of both.
-    values = 4 * hparams.hidden_size + 3 * max(outputs_per_token(network, step) for step in steps)
+    values = 4 * hparams.activation_size + 3 * max(outputs_per_token(network, step) for step in steps)
     values += kept_states_per_token(network)
     job = batch + int(FLOAT * tokens * (values + scores_per_token(network, chunks) / 2))
     matrices = list(network.layer_matrices.values())

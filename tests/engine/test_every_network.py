@@ -78,7 +78,8 @@ def test_steps_do_what_they_declare(network):
         assert firsts == sorted(firsts)
 
         is_residual = False
-        if used and stage.prefix and network.roles[last := used[-1]] is not Role.EXPERTS:
+        keeps_shape = stage.prefix and after[HIDDEN].shape[-1] == network.hparams.hidden_size
+        if used and keeps_shape and network.roles[last := used[-1]] is not Role.EXPERTS:
             output, bias = inputs[last] @ weights.matrix(last).T, last.replace(".weight", ".bias")
             output += weights.get(bias) if bias in weights else 0
             output *= stage.hparams.residual_scale

@@ -31,6 +31,12 @@ def attention_mask(queries: Tokens, keys: Tokens, key_count: int, causal: bool, 
     return mask[:, None]
 
 
+def within_chunks(mask: Tensor, tokens: Tokens, chunk: int) -> Tensor:
+    """A sliding window's mask, without the keys from before the chunk that each query is in."""
+    keys = tokens.key_positions[:, None, -mask.shape[-1] :]
+    return mask & (tokens.positions[:, :, None] // chunk == keys // chunk)[:, None]
+
+
 def with_bidirectional_spans(mask: Tensor | None, tokens: Tokens, window: int) -> Tensor:
     """A causal layer's mask, in which a span's tokens also see the later ones of that span."""
     distances = tokens.distances(tokens.positions.shape[1])[:, None]

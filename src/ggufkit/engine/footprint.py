@@ -26,7 +26,7 @@ def outputs_per_token(network: Network, matrices: Iterable[TensorInfo]) -> float
 
 
 def hidden_state_bytes(network: Network, chunks: Chunks) -> int:
-    return FLOAT * network.hparams.hidden_size * sum(map(len, chunks))
+    return FLOAT * network.hparams.activation_size * sum(map(len, chunks))
 
 
 def _held_outputs(network: Network) -> float:
@@ -64,7 +64,7 @@ def kept_states_per_token(network: Network) -> float:
 
 
 def _token_bytes(network: Network, chunks: Chunks) -> int:
-    values = 6 * network.hparams.hidden_size + max(2 * _held_outputs(network), 8 * network.hparams.q_dim)
+    values = 6 * network.hparams.activation_size + max(2 * _held_outputs(network), 8 * network.hparams.q_dim)
     return int(FLOAT * (values + scores_per_token(network, chunks) + _states_per_token(network, chunks)))
 
 

@@ -70,6 +70,7 @@ class Hparams:
     experts_used = count_key("expert_used_count")
     logit_softcap = 0.0  # which means none
     residual_scale = 1.0  # of what each residual step adds
+    is_chunked = False  # a window ends at the start of a chunk of its length, and does not slide
     has_bidirectional_images = False  # an image's tokens attend to all of each other
     caches_unused_layers = False  # llama.cpp gives a cache to prediction layers that it never runs
     # What llama.cpp takes for a sliding window's keys where they are absent. With no period, no layer slides.
@@ -101,6 +102,11 @@ class Hparams:
         if "tokenizer.ggml.tokens" not in self.model.metadata:
             return self.count("vocab_size")
         return len(self.model.metadata.array("tokenizer.ggml.tokens", ValueType.STRING))
+
+    @property
+    def activation_size(self) -> int:
+        """The most values that a token's hidden states have between two steps."""
+        return self.hidden_size
 
     @property
     def rms_epsilon(self) -> float:

@@ -16,7 +16,7 @@ class Role(Enum):
     ATTENTION = "attention"
     FEED_FORWARD = "feed-forward"
     EXPERTS = "experts"  # a stack of matrices, of which a token meets a few
-    PER_HEAD = "per-head"  # a stack with a matrix for each attention head
+    PER_HEAD = "per-head"  # a stack with a matrix for each attention head, or each of AltUp's streams
     ROUTER = "router"
     CONVOLUTION = "convolution"
     HEAD = "head"

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ggufkit.engine.activations import HIDDEN, Activations
-from ggufkit.engine.attention import attention, attention_mask, with_bidirectional_spans
+from ggufkit.engine.attention import attention, attention_mask, with_bidirectional_spans, within_chunks
 from ggufkit.engine.batch import PADDING, Batch, Tokens
 from ggufkit.engine.delta_rule import causal_conv1d, gated_delta_rule
 from ggufkit.engine.hparams import Hparams
@@ -178,6 +178,8 @@ class Ops:
             k = self._cached("keys", k)
             v = self._cached("values", v) if self.hparams.cache.has_values else k
         mask = attention_mask(self.tokens, keys or self.tokens, k.shape[1], causal, self.hparams.window)
+        if mask is not None and self.hparams.is_chunked and self.hparams.window:
+            mask = within_chunks(mask, self.tokens, self.hparams.window)
         if windows is not None:
             mask = windows[:, None] == windows
         elif self.tokens.spans and self.hparams.has_bidirectional_images:
@@ -222,9 +224,17 @@ class Ops:
         return output
 
     def mix_experts(
-        self, x: Tensor, chosen: Tensor, shares: Tensor, expert: Callable[["Ops", Tensor], Tensor]
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        shares: Tensor,
+        expert: Callable[["Ops", Tensor], Tensor],
+        weigh_inputs: bool = False,
     ) -> Tensor:
-        """Sum each token's `chosen` experts, weighted by `shares`. `expert` sees its part of each tensor."""
+        """Sum each token's `chosen` experts, weighted by `shares`. `expert` sees its part of each tensor.
+
+        With `weigh_inputs`, a share multiplies the expert's input in place of its output.
+        """
         used, x = chosen.shape[-1], self.tokens.unpad(x)
         chosen, shares = (self.tokens.unpad(values).flatten() for values in (chosen, shares))
         # The one thing that a layer reads back from a GPU: these counts are the sizes of its matmuls.
@@ -233,9 +243,10 @@ class Ops:
         choices = torch.split(chosen.argsort(stable=True), counts)
 
         def add(mixed: Tensor, index: int) -> None:
-            rows = choices[index] // used
-            output = expert(replace(self, expert=index, tokens=self.tokens.select(rows)), x[rows][None])
-            mixed.index_add_(0, rows, output.squeeze(0) * shares[choices[index], None])
+            rows, share = choices[index] // used, shares[choices[index], None]
+            inputs = x[rows] * share if weigh_inputs else x[rows]
+            output = expert(replace(self, expert=index, tokens=self.tokens.select(rows)), inputs[None])
+            mixed.index_add_(0, rows, output.squeeze(0) if weigh_inputs else output.squeeze(0) * share)
 
         return self.tokens.pad(self.matmuls.sum_experts(torch.zeros_like(x), counts, add))
 

@@ -18,6 +18,7 @@ from ggufkit.families.table import Embedding, FeedForward, Norm, Parameter, only
 from ggufkit.format import model
 from ggufkit.format.metadata import Value, ValueType, boolean, f32, numbers, u32
 from ggufkit.format.model import array_tensor
+from ggufkit.format.views import reordered_rows
 from ggufkit.runtime.progress import Reporter
 from ggufkit.sources.config import Config
 
@@ -179,8 +180,10 @@ def describe_gemma4(config: Config, reporter: Reporter) -> Description:
 
 
 def _rows_of_tokens(tensor: model.Tensor, hparams: Gemma4Hparams) -> model.Tensor:
-    """vocab_size_per_layer_input may be larger than the vocabulary."""
-    return tensor.rows(0, min(tensor.row_count, hparams.vocab_size))
+    """vocab_size_per_layer_input need not be the vocabulary's size. Tokens beyond it take the first row."""
+    ids = np.arange(hparams.vocab_size)
+    rows = reordered_rows(tensor, np.where(ids < tensor.row_count, ids, 0))
+    return replace(rows, shape=(tensor.row_length, len(ids))) if tensor.row_count else tensor
 
 
 BODY = {
@@ -220,7 +223,8 @@ EXPERTS = {
 
 
 def _layer(m: Ops) -> Gemma4Hparams:
-    return Gemma4Hparams(m.hparams.model, m.hparams.layer)
+    assert isinstance(m.hparams, Gemma4Hparams)
+    return m.hparams
 
 
 @step("per_layer_model_proj")
@@ -264,11 +268,15 @@ def dense_and_experts(m: Ops, x: Tensor) -> Tensor:
     return x + m.rms_norm("post_ffw_norm", both)
 
 
+def layer_input(m: Ops, x: Tensor) -> Tensor:
+    gated = m.gelu(m.linear("inp_gate", x)) * m.carried["layer_inputs"][:, :, m.hparams.layer]
+    return m.rms_norm("post_norm", m.linear("proj", gated))
+
+
 @step("inp_gate", "proj")
 def finish_layer(m: Ops, x: Tensor) -> Tensor:
     if _layer(m).per_layer_dim:
-        gated = m.gelu(m.linear("inp_gate", x)) * m.carried["layer_inputs"][:, :, m.hparams.layer]
-        x = x + m.rms_norm("post_norm", m.linear("proj", gated))
+        x = x + layer_input(m, x)
     return x * m.tensor("layer_output_scale")
 
 

@@ -48,7 +48,7 @@ def test_log_probabilities_match_transformers(name, ollama, tmp_path):
         with pytest.raises(Exception, match=r"load|support"):
             ollama.generate(ollama.create_plain(file), TEXT, tokens=1)
         return
-    assert "Ollama" not in said
+    assert ("Ollama" in said) == (name in declared("OLLAMA_ALWAYS_WARNED"))
     model = ollama.create_plain(file)
     if name in ONE_TOKEN_WIDER:
         window = metadata_of(file)[f"{name}.attention.sliding_window"]

@@ -43,10 +43,23 @@ def _qwen3_vl(hparams: Hparams) -> Iterator[str]:
         yield "does not scale the rope as the config asks"
 
 
-def _mistral3(hparams: Hparams) -> Iterator[str]:
-    yield from _attention_factor(hparams, has_usual=not hparams.real(MSCALE, 0.0))
+def _llama3_scaling(hparams: Hparams) -> Iterator[str]:
     if "rope_freqs.weight" in hparams.model.tensors:
         yield "ignores llama3 rope scaling"
+
+
+def _mistral3(hparams: Hparams) -> Iterator[str]:
+    yield from _attention_factor(hparams, has_usual=not hparams.real(MSCALE, 0.0))
+    yield from _llama3_scaling(hparams)
+
+
+def _llama4(hparams: Hparams) -> Iterator[str]:
+    yield "runs Llama 4's RMSNorm as a LayerNorm"
+    if hparams.model.metadata.scalar(hparams.key("use_qk_norm"), bool, True):
+        yield "applies the QK norm in the layers without RoPE too"
+    yield from _llama3_scaling(hparams)
+    if hparams.rope.scaling == "yarn":
+        yield "does not apply YaRN as the config asks"
 
 
 def _gemma3(hparams: Hparams) -> Iterator[str]:
@@ -60,6 +73,12 @@ def _gemma3(hparams: Hparams) -> Iterator[str]:
             yield f"takes the rope scaling factor to be 8 in a model of {hparams.layers} layers"
         if hparams.layers == 26 and hparams.real("final_logit_softcapping", 0.0):
             yield "ignores final_logit_softcapping in a model of 26 layers"
+
+
+def _gemma3n(hparams: Hparams) -> Iterator[str]:
+    yield "leaves out Gemma 3n's correct_output_scale and the soft cap of its logits"
+    if _widest(hparams).rope.factor != 1:
+        yield "scales the rope of the sliding layers too"
 
 
 def _gemma4(hparams: Hparams) -> Iterator[str]:
@@ -84,7 +103,9 @@ _DIFFERENCES: dict[str, Callable[[Hparams], Iterator[str]]] = {
     **dict.fromkeys(("qwen3vl", "qwen3vlmoe"), _qwen3_vl),
     "mistral3": _mistral3,
     "gemma3": _gemma3,
+    "gemma3n": _gemma3n,
     "gemma4": _gemma4,
+    "llama4": _llama4,
     "gpt-oss": _gpt_oss,
     "nemotron_h_moe": _nemotron_h,
 }

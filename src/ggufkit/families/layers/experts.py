@@ -9,17 +9,20 @@ from ggufkit.families.spec import Assembly, Stored
 from ggufkit.families.table import Experts, Router, Table, first_of
 from ggufkit.format import model
 from ggufkit.format.metadata import Value, u32
-from ggufkit.format.views import joined, stacked
+from ggufkit.format.views import joined, stacked, transposed
 from ggufkit.sources.config import Config
 
 
-def _experts(blocks: tuple[str, ...], names: str, fused: str, half: int | None = None) -> Assembly:
+def _experts(
+    blocks: tuple[str, ...], names: str, fused: str, half: int | None = None, input_first: bool = False
+) -> Assembly:
     """One tensor for each expert, or transformers 5's single one, with gate and up as its two halves."""
 
     def assemble(stored: Stored, hparams: Hparams) -> model.Tensor:
         for block in blocks:
             if f"{block}.{fused}" in stored:
                 whole = stored.take(f"{block}.{fused}")
+                whole = transposed(whole) if input_first else whole
                 if half is None or len(whole.shape) != 3 or whole.shape[1] % 2:
                     return whole
                 rows = whole.shape[1] // 2
@@ -33,11 +36,14 @@ def _experts(blocks: tuple[str, ...], names: str, fused: str, half: int | None =
     return assemble
 
 
-def expert_weights(*blocks: str) -> Table:
-    """The three stacked matrices. `blocks` are the names that the module holding the experts may have."""
-    gate = _experts(blocks, "gate_proj w1", "gate_up_proj", 0)
-    up = _experts(blocks, "up_proj w3", "gate_up_proj", 1)
-    down = _experts(blocks, "down_proj w2", "down_proj")
+def expert_weights(*blocks: str, input_first: bool = False) -> Table:
+    """The three stacked matrices. `blocks` are the names that the module holding the experts may have.
+
+    `input_first` says that its fused tensors are [expert, input, output].
+    """
+    gate = _experts(blocks, "gate_proj w1", "gate_up_proj", 0, input_first)
+    up = _experts(blocks, "up_proj w3", "gate_up_proj", 1, input_first)
+    down = _experts(blocks, "down_proj w2", "down_proj", None, input_first)
     return {
         "blk.{n}.ffn_gate_exps.weight": Experts(gate, "hidden_size expert_size experts"),
         "blk.{n}.ffn_up_exps.weight": Experts(up, "hidden_size expert_size experts"),

@@ -26,7 +26,7 @@ _SAMPLING = {
 _WHOLE_NUMBERS = ("top_k", "repeat_last_n")
 # Ollama's own engine runs these, and goes by the key alone. This is what it does without one.
 _ADDS_BOS = dict.fromkeys(("gemma3", "lfm2", "lfm2moe", "mistral3", "qwen3", "qwen3moe"), True)
-_ADDS_BOS["gemma4"] = False
+_ADDS_BOS |= {"gemma3n": True, "gemma4": False, "llama4": True}
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,7 @@ class BaseWeights:
         self.adapter, self.config = adapter, config
         self.is_gpt_oss = experts.is_gpt_oss(config)
         self.fused = experts.fused_parameters(config)
+        self.has_transposed_experts = experts.has_transposed_experts(config)
         self.tensors = dict(tensors)
         self._names = {short_name(name): name for name in tensors}
         # Each range of rows needs all of lora_A and lora_B, and all factors together may be gigabytes.
@@ -74,7 +75,7 @@ class BaseWeights:
         if f"{name}_blocks" in tensors and f"{name}_scales" in tensors:
             whole = from_mxfp4(tensors.pop(f"{name}_blocks"), tensors.pop(f"{name}_scales"))
         elif name in tensors and len(tensors[name].shape) == 3:
-            whole = transposed(tensors.pop(name)) if self.is_gpt_oss else tensors.pop(name)
+            whole = transposed(tensors.pop(name)) if self.has_transposed_experts else tensors.pop(name)
         else:
             return
         for expert in range(whole.matrix_count):

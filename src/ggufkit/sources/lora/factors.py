@@ -147,7 +147,7 @@ def _fused_experts(base: BaseWeights, wrapper: str, roles: Roles, hidden_size: i
         )
     base.check_rank(name, a, b, rank * count)
     if a.row_length == b.row_count:
-        flipped = is_input_first(base) != base.is_gpt_oss
+        flipped = is_input_first(base) != base.has_transposed_experts
     else:
         outer = base.config.count("moe_latent_size", hidden_size)
         flipped = (b.row_count if name.endswith(".down_proj") else a.row_length) != outer

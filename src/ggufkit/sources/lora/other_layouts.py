@@ -96,7 +96,8 @@ def merge_experts(base: BaseWeights, wrapper: str, roles: Roles) -> None:
     base.check_rank(name, a, b, rank * expert_count)
     if sorted((b.row_count, a.row_length)) != sorted((height, first.row_length)):
         raise base.shape_error(first, a, b)
-    transposed = is_input_first(base) if height == first.row_length else b.row_count != height
+    if_square = is_input_first(base) != bool(experts and base.has_transposed_experts)
+    transposed = if_square if height == first.row_length else b.row_count != height
 
     def update(weight: Tensor, first_expert: int = 0, first_row: int = 0) -> None:
         def factors(matrix: int) -> tuple[Floats, Floats]:

@@ -46,6 +46,11 @@ def is_gpt_oss(config: Config) -> bool:
     return config.text("model_type", "") == "gpt_oss"
 
 
+def has_transposed_experts(config: Config) -> bool:
+    """Whether transformers holds the fused tensors as [expert, input, output]."""
+    return is_gpt_oss(config) or config.text("model_type", "").startswith("llama4")
+
+
 def expert_name(block: str, expert: int | str, projection: str) -> str:
     return f"{block}.experts.{expert}.{PROJECTIONS.get(projection, projection)}"
 
