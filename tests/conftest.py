@@ -1,7 +1,9 @@
+import gc
 import json
 import os
 import shutil
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -22,8 +24,9 @@ settings.load_profile("seeded")
 
 
 def pytest_configure():
-    """On a memory file system, working data would not wait beside the tests' outputs."""
+    # On a memory file system, working data would not wait beside the tests' outputs.
     tempfile.tempdir = str(disk_folder())
+    gc.set_threshold(50_000)  # with torch and transformers imported, a full collection is slow
 
 
 def unavailable(reason):
@@ -128,6 +131,26 @@ def own_llama(tiny_llama, tmp_path):
 def tiny_gguf(tiny_llama, tmp_path_factory):
     """That checkpoint in F32, where llama.cpp does not round activations."""
     return ggufkit.convert_model(tiny_llama, tmp_path_factory.mktemp("converted"), outtype="f32").path
+
+
+@pytest.fixture(scope="session")
+def converted_case(tmp_path_factory):
+    """Gives a case of `fixtures.families` and its F32 file, which tests must not change."""
+    from fixtures.families import all_cases
+
+    cases, shared = all_cases(), tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        shared = shared.parent
+
+    def get(name):
+        if not (folder := shared / f"converted-{name}").exists():
+            own = tmp_path_factory.mktemp("converting")
+            ggufkit.convert_model(cases[name](own / "checkpoint"), own / "f32.gguf", outtype="f32")
+            with suppress(OSError):  # another worker was first
+                own.rename(folder)
+        return folder / "checkpoint", folder / "f32.gguf"
+
+    return get
 
 
 @pytest.fixture(scope="session")

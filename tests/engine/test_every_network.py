@@ -38,11 +38,9 @@ QUIET = Reporter(lambda event: None)
 
 
 @pytest.fixture(scope="module", params=CASES)
-def case(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param)
-    checkpoint = CASES[request.param](folder / "checkpoint")
-    file = ggufkit.convert_model(checkpoint, folder / "f32.gguf", outtype="f32")
-    return checkpoint, network_of(read_model(file.path))
+def case(request, converted_case):
+    checkpoint, file = converted_case(request.param)
+    return checkpoint, network_of(read_model(file))
 
 
 @pytest.fixture

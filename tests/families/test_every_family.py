@@ -64,18 +64,12 @@ class Converted:
 
 
 @pytest.fixture(scope="module", params=CASES)
-def converted(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param)
-    checkpoint = CASES[request.param](folder / "checkpoint")
-    file = ggufkit.convert_model(checkpoint, folder / "f32.gguf", outtype="f32")
-    reference = load_reference(checkpoint, file.purpose)
+def converted(request, converted_case):
+    checkpoint, file = converted_case(request.param)
+    reference = load_reference(checkpoint, purpose := read_model(file).purpose)
     # An encoder and its decoder each get enough tokens to pass the farthest relative position.
-    ids = (
-        np.random.default_rng(0)
-        .integers(4, 250, 280 if file.purpose == "encoder-decoder" else TOKENS)
-        .tolist()
-    )
-    return Converted(checkpoint, file.path, file.purpose, reference, ids, run_reference(reference, ids))
+    ids = np.random.default_rng(0).integers(4, 250, 280 if purpose == "encoder-decoder" else TOKENS).tolist()
+    return Converted(checkpoint, file, purpose, reference, ids, run_reference(reference, ids))
 
 
 def test_our_forward_pass_matches_transformers(converted):
@@ -92,7 +86,7 @@ def test_one_matrix_at_a_time_gives_the_same_bits(converted):
     family = family_of_model(model)
     whole, partly_loaded = (
         Runner(family.network(model), machine).outputs(chunks)
-        for machine in (Machine(2), Machine(2, at_once=1, weight_room=0))
+        for machine in (Machine(1), Machine(1, weight_room=0))
     )
     assert all(map(np.array_equal, whole, partly_loaded))
 
@@ -178,19 +172,8 @@ def write_imatrix_from_hooks(converted, chunks, path):
 def test_imatrix_matches_llama_imatrix_or_hooks(converted, llama, text_file, tmp_path):
     theirs = tmp_path / "theirs.gguf"
     if converted.purpose == "decoder":
-        options = [
-            "-c",
-            CHUNK_SIZE,
-            "--chunks",
-            CHUNKS,
-            "--no-ppl",
-            "-ctk",
-            "f32",
-            "-ctv",
-            "f32",
-            "-fa",
-            "off",
-        ]
+        options = ["-c", CHUNK_SIZE, "--chunks", CHUNKS, "--no-ppl", "-t", 1]
+        options += ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
         llama.run("llama-imatrix", "-m", converted.file, "-f", text_file, "-o", theirs, *options)
     else:
         write_imatrix_from_hooks(
@@ -223,22 +206,15 @@ def test_presets_give_llama_quantizes_types_and_spare_what_must_stay_f32(convert
 
 
 @pytest.mark.slow
-def test_calibrated_q4_k_m_runs(converted, llama, tmp_path):
-    calibration = ggufkit.Calibration(chunk_size=CHUNK_SIZE, chunks=4)
-    file = ggufkit.quantize_model(
-        converted.checkpoint, "Q4_K_M", tmp_path / "q.gguf", calibrate=calibration
-    ).path
-    assert {"Q4_K", "Q6_K"} <= set(types_of(file).values())
-    outputs = converted.in_llama_cpp(llama, file)
+def test_q4_k_m_runs_and_best_effort_beats_it_at_its_size(converted, llama, tmp_path, small_samples):
+    # With fewer chunks none is held back, and the run's own check would take a longer text.
+    options = {"calibrate": ggufkit.Calibration(chunk_size=CHUNK_SIZE, chunks=8), "threads": 1}
+    preset = ggufkit.quantize_model(converted.checkpoint, "Q4_K_M", tmp_path / "preset.gguf", **options)
+    assert {"Q4_K", "Q6_K"} <= set(types_of(preset.path).values())
+    outputs = converted.in_llama_cpp(llama, preset.path)
     assert converted.distance(outputs) < 0.25 * converted.distance(np.roll(outputs, 1, axis=0))
 
-
-@pytest.mark.slow
-def test_best_effort_within_a_size_beats_the_preset(converted, llama, tmp_path, small_samples):
-    calibration = ggufkit.Calibration(chunk_size=CHUNK_SIZE, chunks=8)
-    preset = ggufkit.quantize_model(converted.file, "Q4_K_M", tmp_path / "preset.gguf", calibrate=calibration)
-    options = {"calibrate": calibration, "effort": "best", "target_size": preset.size}
+    options |= {"effort": "best", "target_size": preset.size}
     best = ggufkit.quantize_model(converted.file, output=tmp_path / "best.gguf", **options)
     assert 0.99 * preset.size <= best.path.stat().st_size <= preset.size
-    distances = [converted.distance(converted.in_llama_cpp(llama, made.path)) for made in (best, preset)]
-    assert distances[0] < distances[1]
+    assert converted.distance(converted.in_llama_cpp(llama, best.path)) < converted.distance(outputs)

@@ -34,6 +34,7 @@ TEXT = ggufkit.Calibration(chunk_size=64, chunks=2)
 )
 def test_the_default_threads_keep_to_a_containers_quota(monkeypatch, files, threads):
     files, exists, real_open = {f"/sys/fs/cgroup/{name}": files[name] for name in files}, os.path.exists, open
+    monkeypatch.delenv("LOKY_MAX_CPU_COUNT", raising=False)
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(range(16)), raising=False)
     monkeypatch.setattr(
