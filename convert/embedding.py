@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from gguf import PoolingType
 
+from ggufkit.families import all_families
 from ggufkit.families.spec import Description, Family
 from ggufkit.format.metadata import u32
 from ggufkit.format.model import FLOAT_TYPES
@@ -21,19 +22,27 @@ _HEAD, _TIED = "output.weight", "tie_word_embeddings"
 _CLASSIFIER = r"^(classifier|score)\."
 
 
+def _has_modules(checkpoint: Checkpoint) -> bool:
+    return checkpoint.repository.has(MODULES) or checkpoint.base.has(MODULES)
+
+
+def embedding_family(checkpoint: Checkpoint, family: Family) -> Family:
+    """sentence-transformers pools the encoder of an encoder-decoder model, and never loads its decoder."""
+    if len(family.graph.stacks) == 1 or not _has_modules(checkpoint):
+        return family
+    if not has_module(checkpoint.folder_with(MODULES), "Pooling"):
+        return family
+    encoders = (other for other in all_families() if other.only_embeds)
+    return next(encoder for encoder in encoders if encoder.model_type == family.model_type)
+
+
 def stated_pooling(checkpoint: Checkpoint, family: Family, reporter: Reporter) -> PoolingType | None:
-    if not (checkpoint.repository.has(MODULES) or checkpoint.base.has(MODULES)):
+    if not _has_modules(checkpoint):
         return None
     checkpoint.fetch(POOLING_FILES)
     folder = checkpoint.folder_with(MODULES)
     if not (has_module(folder, "Pooling") or (family.only_embeds and not is_classifier(checkpoint.config))):
         return None
-    if len(family.graph.stacks) > 1:
-        raise GgufkitError(
-            f"{folder / MODULES} makes an embedding model of the encoder, and only a whole "
-            f"{family.model_type} model can be converted.",
-            f"To convert it as a model that generates, remove {MODULES}.",
-        )
     return read_pooling(folder, reporter, has_dense=bool(family.dense))
 
 

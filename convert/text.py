@@ -1,7 +1,13 @@
 """The text model: a checkpoint's config, tokenizer, model card and weights, as one lazy model."""
 
 from ggufkit.convert.custom_code import check_custom_code
-from ggufkit.convert.embedding import assumed_pooling, stated_pooling, with_dense, without_head
+from ggufkit.convert.embedding import (
+    assumed_pooling,
+    embedding_family,
+    stated_pooling,
+    with_dense,
+    without_head,
+)
 from ggufkit.convert.general import general_metadata
 from ggufkit.convert.naming import default_name
 from ggufkit.convert.options import ConvertOptions
@@ -23,6 +29,7 @@ from ggufkit.vocab.options import TOKENIZER_FILES
 def open_text_model(checkpoint: Checkpoint, options: ConvertOptions, reporter: Reporter) -> Model:
     """All is checked from headers alone. Matrices keep their stored type, and vectors become F32."""
     family, config = family_of_config(checkpoint.config)
+    family = embedding_family(checkpoint, family)
     check_custom_code(checkpoint.config, config, family, options.config.ignore_custom_code, reporter)
     description = family.describe(config, reporter)
     description = claim_context(config, description, options.config.keep_context_length, reporter)

@@ -132,3 +132,12 @@ def test_an_adapters_own_pooling_wins(gguf, bert, tmp_path):
     save_modules(adapter, "lasttoken")
     gguf("convert", adapter, "-o", "out.gguf")
     assert metadata_of("out.gguf")["bert.pooling_type"] == 3
+
+
+@pytest.mark.slow
+def test_granite_embedding_is_a_roberta_that_embeds_as_its_source(download, llama, tmp_path):
+    folder = download("ibm-granite/granite-embedding-30m-english", "*.json", "model.safetensors")
+    text = "A river carries sand to the sea, and it's 1,200 km long."
+    ids = AutoTokenizer.from_pretrained(folder).encode(text)
+    expected = run_reference(load_reference(folder, "embedding"), ids)[0]
+    assert cosines(expected, llama.embed(ggufkit.convert_model(folder, tmp_path).path, text)[0]) > 0.9999

@@ -142,7 +142,6 @@ def test_a_reranker_that_llama_cpp_cannot_rank_with_stays_a_decoder(own_llama):
             partial(edit_config, architectures=["Gemma3Model"], use_bidirectional_attention=True),
             "convert_hf_to_gguf.py",
         ),
-        (partial(edit_config, architectures=["T5Model"]), "embedding model of the encoder"),
     ],
 )
 def test_what_llama_cpp_would_embed_differently_is_refused(change, cause, qwen, gguf):

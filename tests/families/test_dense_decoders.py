@@ -29,6 +29,7 @@ VARIANTS = {
     "gemma2-no-window": ("gemma2", GEMMA2 | {"layer_types": [FULL] * 2, "rope_parameters": STRETCHED}),
     "gemma2-27b": ("gemma2", GEMMA2 | {"num_hidden_layers": 46, "head_dim": 32, "query_pre_attn_scalar": 16}),
     "gemma3-defaults": ("gemma3_text", {"head_dim": 16}),
+    "gemma3-capped": ("gemma3_text", GEMMA3 | {"final_logit_softcapping": 6.0}),
     "gemma3-no-window": ("gemma3_text", {"layer_types": [FULL] * 2}),
     "gemma3-yarn": ("gemma3_text", GEMMA3 | {"rope_parameters": {FULL: STRETCHED}}),
     "gemma3-27b": (

@@ -67,16 +67,16 @@ def test_architectures_beyond_the_families(llama, tmp_path, architecture):
 
 
 def test_a_prediction_layer_has_no_cache(llama, tmp_path):
-    keys = {"block_count": u32(33), "nextn_predict_layers": u32(1)}
+    keys = {"block_count": u32(65), "nextn_predict_layers": u32(1)}
     file = save_sparse(tmp_path / "m.gguf", shaped_model(CONFIGS["qwen3_5"], keys))
-    assert "8 layers" in compared(llama, file, 4096)[1]
+    assert "16 layers" in compared(llama, file, 4096)[1]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", ["gemma3", "qwen3_5"])
 def test_slots_that_share_the_context(gguf, llama, shape):
     small = {"num_hidden_layers": 6, "hidden_size": 256, "intermediate_size": 256, "vocab_size": 256}
-    file = save_sparse("m.gguf", shaped_model(CONFIGS[shape] | small))
+    file = save_sparse("m.gguf", shaped_model(CONFIGS[shape] | small | {"layer_types": None}))
     options = ["-c", 8192, "-kvu", "-npl", 4, "-npp", 1, "-ntg", 1, "-fa", "on", "-t", 1, "-fit", "off", "-v"]
     log = llama.log("llama-batched-bench", "-m", file, *options, until="graph splits")
     assert_caches_match(

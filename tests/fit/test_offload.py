@@ -14,12 +14,10 @@ def fit_of(file, **question):
     return ggufkit.inspect_file(file, **question).summary["fit"]
 
 
-@pytest.mark.parametrize("shape", ["llama", "gemma3", "qwen3_5"])
-def test_the_longest_context_fits_and_the_next_does_not(tmp_path, shape):
-    file, vram = (
-        save_sparse(tmp_path / "m.gguf", shaped_model(CONFIGS[shape])),
-        "4GiB" if shape == "gemma3" else "8GiB",
-    )
+@pytest.mark.parametrize(("shape", "vram"), [("llama", "8GiB"), ("gemma3", "4GiB"), ("qwen3_5", "20GiB")])
+def test_the_longest_context_fits_and_the_next_does_not(tmp_path, shape, vram):
+    config = CONFIGS[shape] | {"max_position_embeddings": 131072}
+    file = save_sparse(tmp_path / "m.gguf", shaped_model(config))
     fit = fit_of(file, vram=vram)
     assert fit["fits"] and fit["context"] == fit["longest_context"] < 131072
     assert fit["total"] + fit["reserve"] <= fit["vram"]

@@ -1,4 +1,4 @@
-"""BERT and XLM-RoBERTa, as embedding models and rerankers."""
+"""BERT, RoBERTa and XLM-RoBERTa, as embedding models and rerankers."""
 
 from dataclasses import replace
 
@@ -224,4 +224,11 @@ XLM_ROBERTA = BERT.variant(
     describe=describe_roberta,
     body_prefix="roberta.",
     classifier=_classifier("classifier.dense", "classifier.out_proj"),
+)
+ROBERTA = XLM_ROBERTA.variant(
+    title="RoBERTa",
+    limits="Not with a cased WordPiece vocabulary, as KLUE's has",
+    tested_on="FacebookAI/roberta-base, ibm-granite/granite-embedding-30m-english",
+    model_type="roberta",
+    classes=("RobertaModel", "RobertaForMaskedLM", "RobertaForSequenceClassification"),
 )

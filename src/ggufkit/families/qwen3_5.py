@@ -72,6 +72,7 @@ def _full_attention_interval(config: Config) -> int:
 def describe_hybrid(config: Config) -> dict[str, Value]:
     if config.flag("attention_bias", False):
         raise config.unsupported("biases in attention")
+    decoder.require_activation(config, "output_gate_type", decoder.SILU)  # of the linear layers
     interval = _full_attention_interval(config)
     return linear_attention.describe(config) | {"full_attention_interval": u32(interval)}
 
@@ -137,7 +138,10 @@ QWEN3_5 = Family(
     describe=describe_dense,
     graph=_graph(dense_feed_forward),
     hparams=MultimodalHparams,
-    config_keys="full_attention_interval attn_output_gate mlp_only_layers mtp_use_dedicated_embeddings",
+    config_keys="""
+        full_attention_interval attn_output_gate output_gate_type mlp_only_layers mtp_use_dedicated_embeddings
+        language_model_only
+    """,
     config_defaults={
         "hidden_size": 4096,
         "intermediate_size": 12288,

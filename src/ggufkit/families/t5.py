@@ -1,6 +1,5 @@
-"""T5 and Flan-T5: an encoder, and a decoder that attends to the encoder's output."""
+"""T5, Flan-T5 and mT5: an encoder, and a decoder that attends to the encoder's output."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -8,16 +7,16 @@ import numpy as np
 from ggufkit.engine.graph import Graph, Ops, Stack, Tensor, encoder_length, step
 from ggufkit.engine.hparams import Hparams, count_key
 from ggufkit.families.layers.decoder import GELU, embed, head
+from ggufkit.families.layers.relative_bias import MAX_DISTANCE, position_bias
 from ggufkit.families.layers.transforms import with_copies
 from ggufkit.families.spec import Assembly, Description, Family, Stored, Weight
 from ggufkit.families.table import Attention, Bias, Embedding, FeedForward, Head, Norm, Table
 from ggufkit.format import model
-from ggufkit.format.metadata import f32, u32
+from ggufkit.format.metadata import Value, f32, u32
 from ggufkit.format.views import computed
 from ggufkit.runtime.progress import Reporter
 from ggufkit.sources.config import Config
 
-MAX_DISTANCE = 128  # of relative positions, which llama.cpp fixes
 # llama.cpp has no key for the scale before a tied head, so it is folded into the last norm. This records it.
 FOLDED_SCALE = "folded_logit_scale"
 # llama.cpp cannot load a decoder that is deeper than its encoder, so the encoder gets this many idle layers.
@@ -27,6 +26,10 @@ IDLE_LAYERS = "idle_block_count"
 class T5Hparams(Hparams):
     buckets = count_key("attention.relative_buckets_count")
     attention_scale = 1.0
+
+    @property
+    def is_idle(self) -> bool:
+        return self.layer >= self.layers - self.count(IDLE_LAYERS, 0)
 
 
 def shared_embedding(stored: Stored, hparams: T5Hparams) -> model.Tensor:
@@ -86,7 +89,7 @@ def own_or_idle(name: str, own: Weight) -> Weight:
     """An idle layer is a copy of the first, with zeros for the two matrices that add to the state."""
 
     def assemble(stored: Stored, hparams: T5Hparams) -> model.Tensor:
-        idle = hparams.layer >= hparams.layers - hparams.count(IDLE_LAYERS, 0)
+        idle = hparams.is_idle
         tensor = (encoder_layer("0")[name] if idle else own).assemble(stored, hparams)
         adds = name.endswith(("attn_o.weight", "ffn_down.weight"))
         return computed(tensor, np.zeros_like) if idle and adds else tensor
@@ -95,7 +98,7 @@ def own_or_idle(name: str, own: Weight) -> Weight:
 
 
 def position_weights(stack: str, source: str) -> Table:
-    """The first layer's biases serve every layer that has none. Only llama.cpp's UMT5 files have more."""
+    """The first layer's biases serve every layer that has none. Only UMT5's files have more."""
     first = f"{source}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
     return {
         f"{stack}.blk.0.attn_rel_b.weight": Bias(first, "heads buckets"),
@@ -131,19 +134,15 @@ def require_known_activation(config: Config) -> None:
             raise config.unsupported(f"the activation '{'gated-' * gated}{activation}'")
 
 
-def describe(config: Config, reporter: Reporter) -> Description:
+def describe_stack(config: Config) -> dict[str, Value]:
     require_known_activation(config)
     if (distance := config.count("relative_attention_max_distance", MAX_DISTANCE)) != MAX_DISTANCE:
         raise config.unsupported(f"a relative_attention_max_distance of {distance}, not {MAX_DISTANCE}")
-    hidden_size, layers = config.count("d_model"), config.count("num_layers")
-    decoder_layers = config.count("num_decoder_layers", layers)
     epsilon = f32(config.real("layer_norm_epsilon"))
-    start_token = config.real("decoder_start_token_id", config.real("pad_token_id", 0))
-    hparams = {
-        "block_count": u32(max(layers, decoder_layers)),
-        "decoder_block_count": u32(decoder_layers),
+    return {
+        "block_count": u32(config.count("num_layers")),
         "context_length": u32(config.count("n_positions", 512)),
-        "embedding_length": u32(hidden_size),
+        "embedding_length": u32(config.count("d_model")),
         "feed_forward_length": u32(config.count("d_ff")),
         "attention.head_count": u32(config.count("num_heads")),
         "attention.key_length": u32(config.count("d_kv")),
@@ -151,6 +150,16 @@ def describe(config: Config, reporter: Reporter) -> Description:
         "attention.relative_buckets_count": u32(config.count("relative_attention_num_buckets")),
         "attention.layer_norm_epsilon": epsilon,
         "attention.layer_norm_rms_epsilon": epsilon,
+    }
+
+
+def describe(config: Config, reporter: Reporter) -> Description:
+    hidden_size, layers = config.count("d_model"), config.count("num_layers")
+    decoder_layers = config.count("num_decoder_layers", layers)
+    start_token = config.real("decoder_start_token_id", config.real("pad_token_id", 0))
+    hparams = describe_stack(config) | {
+        "block_count": u32(max(layers, decoder_layers)),
+        "decoder_block_count": u32(decoder_layers),
         "decoder_start_token_id": u32(int(start_token)),
     }
     # transformers 5 saves every T5 as tied, and says apart whether the output is scaled.
@@ -163,23 +172,6 @@ def describe(config: Config, reporter: Reporter) -> Description:
             f"{layers} to {decoder_layers} layers. The added ones change no result, but take space and time."
         )
     return Description(hparams)
-
-
-def position_bias(m: Ops, keys: int, causal: bool) -> Tensor:
-    """[batch, heads, queries, keys]. Near distances have a bucket each, and far ones share wider ones.
-
-    An encoder keeps the second half of its buckets for keys that come after the query.
-    """
-    first_layer = replace(m, prefix="dec.blk.0." if causal else "enc.blk.0.")
-    biases = (m if m.has("attn_rel_b") else first_layer).tensor("attn_rel_b")
-    each_way = len(biases) if causal else len(biases) // 2
-    near, distances = each_way // 2, m.arange(MAX_DISTANCE + 1)
-    buckets = distances.clamp(max=near)
-    for far in range(1, each_way - near):
-        buckets += distances >= math.ceil(near * (MAX_DISTANCE / near) ** (far / (each_way - near)) - 1e-6)
-    ago = m.tokens.distances(keys)
-    bucket = buckets[ago.abs().clamp(max=MAX_DISTANCE)]
-    return biases.T[:, bucket if causal else bucket + each_way * (ago < 0)].transpose(0, 1)
 
 
 @step("attn_q attn_k attn_v", "attn_o", residual=True, eager_attention=True)
@@ -233,7 +225,7 @@ DECODER = Stack(
 )
 
 T5 = Family(
-    title="T5, Flan-T5",
+    title="T5, Flan-T5, mT5, UMT5",
     limits="See [T5](#t5)",
     tested_on="google/flan-t5-small and -base",
     architecture="t5",
@@ -258,4 +250,10 @@ T5 = Family(
         relative_attention_max_distance
     """,
     buffers=(r"EncDecAttention\.relative_attention_bias\.weight$",),
+)
+GATED = {"d_ff": 1024, "num_layers": 8, "num_heads": 6, "feed_forward_proj": "gated-gelu"}
+MT5 = T5.variant(
+    model_type="mt5",
+    classes=("MT5ForConditionalGeneration", "MT5Model"),
+    config_defaults=GATED | {"scale_decoder_outputs": False},  # though transformers 5 saves it as tied
 )

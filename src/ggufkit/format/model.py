@@ -206,6 +206,8 @@ class Model:
         if pooling:
             ranks = pooling.item_type is None and pooling.data == PoolingType.RANK
             return "reranker" if ranks else "embedding"
+        if prefix == "t5encoder":  # llama.cpp's converter gives it neither key
+            return "embedding"
         if causal and causal.data is False:  # llama.cpp's converter gives a BERT reranker no pooling type
             ranks = f"{prefix}.classifier.output_labels" in self.metadata or "cls.weight" in self.tensors
             return "reranker" if ranks else "embedding"

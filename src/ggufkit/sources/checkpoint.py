@@ -56,7 +56,7 @@ class Checkpoint:
         """A folder with those tokenizer files, config.json and generation_config.json, for this block."""
         self.fetch(patterns)
         if not self.adapter:
-            yield self.base.folder
+            yield _pipeline_tokenizer(self.base.folder, patterns) or self.base.folder
             return
         with combined_tokenizer(self.repository, self.base, patterns) as folder:
             yield folder
@@ -110,6 +110,15 @@ class Checkpoint:
         if not self._weight_files:
             self._weight_files.extend(weight_files(self.base, self.config))
         return self._weight_files
+
+
+def _pipeline_tokenizer(folder: Path, patterns: Sequence[str]) -> Path | None:
+    """A diffusers pipeline keeps the tokenizer of text_encoder_2 beside it, in tokenizer_2."""
+    folder = folder.resolve()
+    beside = folder.parent / folder.name.replace("text_encoder", "tokenizer")
+    if not folder.name.startswith("text_encoder") or not beside.is_dir():
+        return None
+    return None if any(path for pattern in patterns for path in folder.glob(pattern)) else beside
 
 
 def checkpoint_files(folder: Path) -> list[Path]:

@@ -121,7 +121,8 @@ class SourceModel:
         import transformers
 
         if self._purpose == "embedding":
-            return transformers.AutoModel
+            whole = type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+            return transformers.AutoModelForTextEncoding if whole else transformers.AutoModel
         if self._purpose == "reranker" and not self._scores_tokens:
             return transformers.AutoModelForSequenceClassification
         if self._purpose == "encoder-decoder":

@@ -93,3 +93,13 @@ def test_a_decoder_embeds_as_transformers_does_or_is_warned_of(name, pooling, sa
     [embedding] = ollama.api("embed", {"model": ollama.create_plain(file), "input": TEXT})["embeddings"]
     cosine = cosines(states[-1] if pooling == "lasttoken" else states.mean(0), embedding)
     assert (cosine > 0.9999, "Ollama" not in said) == (same, same)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "same"), [("roberta-masked", True), ("umt5-encoder", False)])
+def test_an_encoder_embeds_as_transformers_does_or_is_said_not_to_run(name, same, ollama, llama, tmp_path):
+    file, said = convert(folder := USUAL[name](tmp_path / "model"))
+    with llama.load(file, vocab_only=True) as model:
+        states = run_reference(load_reference(folder, "embedding"), model.tokenize(text := "The quick fox."))
+    [embedding] = ollama.api("embed", {"model": ollama.create_plain(file), "input": text})["embeddings"]
+    assert (cosines(states.mean(0), embedding) > 0.9999, "Ollama" not in said) == (same, same)

@@ -1,6 +1,6 @@
 """The context length that a file claims. llama-server and Ollama take no longer prompt."""
 
-from ggufkit.families.config.rope import ORIGINAL, ORIGINAL_STATED, widest_rope
+from ggufkit.families.config.rope import ORIGINAL, ORIGINAL_STATED, widest_rope, yarn_attention_factor
 from ggufkit.families.spec import Description
 from ggufkit.format.metadata import u32
 from ggufkit.runtime.progress import Reporter
@@ -56,4 +56,17 @@ def claim_context(config: Config, description: Description, keep: bool, reporter
             f"llama.cpp has no dynamic NTK scaling, which starts after {stated:,} tokens. The file claims "
             "that context, and matches the source within it."
         )
+    _warn_of_attn_factor(widest_rope(config), reporter)
     return description | {"context_length": u32(length)}
+
+
+def _warn_of_attn_factor(rope: Config, reporter: Reporter) -> None:
+    """DeepSeek-R1-0528-Qwen3-8B cancels YaRN's attention factor by a field that only some programs read."""
+    if rope.text("rope_type") != "yarn" or "attention_factor" in rope or rope.real("attn_factor", 1.0) == 1:
+        return
+    read = yarn_attention_factor(rope, rope.real("factor", 1.0))
+    reporter.warn(
+        f"The rope scaling has an attn_factor, which vLLM applies and transformers ignores. The file follows "
+        f"transformers, with an attention factor of {read:.3g}. To follow vLLM, add "
+        f'"attention_factor": {read * rope.real("attn_factor"):.5g} beside it in {rope.path.name}.'
+    )

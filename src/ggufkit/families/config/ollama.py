@@ -121,6 +121,7 @@ NO_EMBEDDINGS = (
     "gemma4",
     "lfm2",
     "modern-bert",
+    "t5encoder",  # it loads, and gives other embeddings
 )
 
 
