@@ -9,7 +9,7 @@ import numpy as np
 
 from ggufkit.convert.custom_code import own_settings, unread_settings
 from ggufkit.convert.tensors import StoredTensors, embedding_rows, is_in_tower, map_table, unused_tensors
-from ggufkit.families import UnknownClassError, all_families, family_of_config
+from ggufkit.families import UnknownClassError, all_families, family_of_config, name_of
 from ggufkit.families.spec import Family
 from ggufkit.format.metadata import Metadata, string, u32
 from ggufkit.format.model import Model, Tensor, TensorType
@@ -52,7 +52,7 @@ def closest_family(checkpoint: Checkpoint, architecture: str | None = None) -> M
 
 def _accepting(whole: Config) -> list[Match]:
     matches = []
-    for name in dict.fromkeys(family.model_type for family in all_families()):
+    for name in dict.fromkeys(map(name_of, all_families())):
         with suppress(GgufkitError):
             family, text = family_of_config(replace(whole, family=name))
             family.describe(text, Reporter())
@@ -111,7 +111,7 @@ def with_advice(error: UnknownClassError, checkpoint: Checkpoint) -> GgufkitErro
     """The refusal, with the family that fits if there is one."""
     if not (match := closest_family(checkpoint)):
         return error
-    name = match.family.model_type
+    name = name_of(match.family)
     if match.compared:
         found = f"Its {match.compared} and settings fit the family {name}"
     else:

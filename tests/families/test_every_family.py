@@ -128,7 +128,7 @@ def framed_chunks(converted, llama, text):
     cut = CHUNK_SIZE // 2 - 1
     for chunk in np.reshape(ids[: CHUNKS * CHUNK_SIZE], (CHUNKS, -1)).tolist():
         if converted.purpose == "embedding":
-            yield [frame[0], *chunk[1:-1], frame[1]]
+            yield [*frame[:-1], *chunk[len(frame) - 1 : -1], frame[-1]]
         else:
             yield [*chunk[:cut], *frame, converted.reference.config.decoder_start_token_id, *chunk[cut:-2]]
 

@@ -50,6 +50,12 @@ def family_named(name: str) -> Family:
     raise UsageError(f"There is no family named {name!r}.", f"The families are {known}.")
 
 
+def name_of(family: Family) -> str:
+    """For `family_named`. An encoder that shares its model_type with the whole model goes by its class."""
+    is_reached = family.when or family_named(family.model_type).architecture == family.architecture
+    return family.model_type if is_reached else family.classes[0]
+
+
 def _text_config(config: Config) -> Config:
     if "text_config" not in config:
         return config
@@ -89,13 +95,14 @@ def family_of_config(config: Config) -> tuple[Family, Config]:
     """The family, and the text model's config with that family's defaults."""
     family, text = _stated_family(config), _text_config(config)
     if config.family:
-        asked = family_named(config.family).model_type
+        asked = (chosen := family_named(config.family)).model_type
+        classes = [name for name in chosen.classes if name.lower() == config.family.strip().lower()]
         if family and family.model_type != asked:
             raise UsageError(
                 f"{config.path} is of the family {family.model_type}, and cannot be taken for {asked}.",
                 "Only a checkpoint of an unknown class needs --family.",
             )
-        family = family or _matching([], asked, text)
+        family = family or _matching(classes, asked, text)
     if family:
         refuse_rope_conflicts(config, text, family.config_defaults)
         old = {new: text.fields[name] for name, new in family.old_fields.items() if name in text}
