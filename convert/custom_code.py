@@ -51,6 +51,10 @@ def unread_settings(whole: Config, text: Config, family: Family) -> list[str]:
     known |= set(_STOCK_EXPERTS.split() if family.has_experts else ())
     given = [key for key in text.fields if key in text]
     given += [key for key in whole.fields if key in whole and not _OTHER_MEDIA.search(key)]
+    # Among the rope's parameters, those that belong to some family, as Ministral 3's attention scaling does.
+    owned = {key for other in all_families() for key in other.config_keys.split()}
+    ropes = (text.section(name) for name in ("rope_parameters", "rope_scaling"))
+    given += [key for rope in ropes for key in rope.fields if key in owned and key in rope]
     return [repr(key) for key in dict.fromkeys(given) if key not in known and not _BOOKKEEPING.search(key)]
 
 

@@ -90,6 +90,7 @@ MINISTRAL3 = llama.MISTRAL.variant(
     describe=describe_ministral3,
     graph=decoder.decoder_graph(attention, decoder.gated_feed_forward),
     hparams=Mistral3Hparams,
+    config_keys="llama_4_scaling_beta",
     config_defaults={
         "num_hidden_layers": 34,
         "head_dim": 128,

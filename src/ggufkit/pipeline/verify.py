@@ -9,7 +9,7 @@ from pathlib import Path
 from ggufkit.convert.options import MMPROJ, MTP, ConfigOptions, ConvertOptions
 from ggufkit.convert.renamed import closest_family
 from ggufkit.convert.text import open_text_model
-from ggufkit.families import UnknownClassError, family_named, family_of_config
+from ggufkit.families import UnknownClassError, family_named, family_of_config, name_of
 from ggufkit.format.header import is_gguf, read_header
 from ggufkit.format.model import Model
 from ggufkit.format.reader import join_shards, read_shards
@@ -80,14 +80,14 @@ def verify(
 def _family_of_source(origin: Repository, source: Source, model: Model) -> str | None:
     """A source of an unknown class is taken for a family of the file's architecture, if one fits."""
     if source.config and source.config.family:
-        return family_named(source.config.family).model_type
+        return name_of(family_named(source.config.family))
     with suppress(GgufkitError):  # the checks report it
         checkpoint = read_checkpoint(replace(origin, reporter=Reporter()), source.base)
         try:
             family_of_config(checkpoint.config)
         except UnknownClassError:
             if match := closest_family(checkpoint, model.architecture):
-                return match.family.model_type
+                return name_of(match.family)
     return None
 
 
