@@ -140,7 +140,7 @@ QWEN3_5 = Family(
     hparams=MultimodalHparams,
     config_keys="""
         full_attention_interval attn_output_gate output_gate_type mlp_only_layers mtp_use_dedicated_embeddings
-        language_model_only
+        language_model_only mrope_section
     """,
     config_defaults={
         "hidden_size": 4096,
