@@ -3,7 +3,7 @@
 import os
 import random
 import signal
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from unittest.mock import patch
 
@@ -140,22 +140,21 @@ def plain_results(tiny_llama, tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "mode",
+    "contexts",
     [
-        torch.no_grad,
-        torch.inference_mode,
-        partial(torch.autocast, "cpu"),
-        partial(torch.device, "meta"),  # as a GPU would be
-        partial(default_type, torch.bfloat16),
+        (torch.no_grad, partial(torch.autocast, "cpu"), partial(torch.device, "meta")),  # as a GPU would be
+        (torch.inference_mode, partial(default_type, torch.bfloat16)),
     ],
-    ids=["no_grad", "inference_mode", "autocast", "default device", "default type"],
+    ids=["no_grad, autocast, default device", "inference_mode, default type"],
 )
-def test_the_callers_torch_mode_changes_no_result(tiny_llama, plain_results, tmp_path, mode):
+def test_the_callers_torch_mode_changes_no_result(tiny_llama, plain_results, tmp_path, contexts):
     def modes():
         made = torch.ones(2, 2, requires_grad=True) @ torch.ones(2, 2)
         return made.dtype, made.device, made.requires_grad, made.is_inference()
 
-    with mode():
+    with ExitStack() as entered:
+        for context in contexts:
+            entered.enter_context(context())
         before = modes()
         assert results_of_every_pass(tiny_llama, tmp_path / "in-mode.gguf") == plain_results
         assert modes() == before

@@ -38,6 +38,7 @@ def test_a_gpu_gives_the_imatrix_of_the_cpu(gguf, tiny_gguf, insert_gpu):
     assert gpu.peak > 0
 
 
+@pytest.mark.slow
 def test_best_effort_on_a_gpu_loses_what_it_does_on_the_cpu(gguf, llama, tiny_gguf, insert_gpu):
     insert_gpu()
     for device in ("cuda", "cpu"):

@@ -14,7 +14,7 @@ from fixtures.adapters import save_adapter
 from fixtures.checkpoints import DECODER, edit_config, edit_weights, reference_logits
 from fixtures.comparison import FULL, IDS, SLIDING, TIED, assert_runs_as, convert
 from fixtures.families import all_cases
-from fixtures.families.exaone import LLAMA3 as LLAMA3_ROPE
+from fixtures.families.exaone3 import LLAMA3 as LLAMA3_ROPE
 from fixtures.families.exaone_moe import K_EXAONE
 from fixtures.families.glm import CHAT, GLM_0414
 from fixtures.families.glm4_moe import GLM_4_6, save_with_selection_bias

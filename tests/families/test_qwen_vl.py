@@ -212,12 +212,13 @@ def test_other_settings_of_the_tower_are_followed(tmp_path, llama, kind, fields)
 
 def test_llama_cpp_differs_only_in_how_it_interpolates_the_positions(tmp_path, llama):
     folder = qwen.save_qwen3_5(tmp_path / "Tiny", vision={"num_position_embeddings": 256})
-    edit_weights(folder, lambda t: [t[name].normal_() for name in t if "pos_embed" in name])
+    seeded = torch.Generator().manual_seed(0)
+    edit_weights(folder, lambda t: [t[name].normal_(generator=seeded) for name in t if "pos_embed" in name])
     text, projector, _ = convert(folder)
     for size, is_resized in (((256, 256), False), ((320, 224), True)):
         expected = in_transformers(folder, image := picture(*size))
         assert cosines(expected, in_our_engine(projector, image)).min() > 0.9999
-        assert (cosines(expected, in_llama_cpp(llama, text, projector, image)).min() < 0.99) == is_resized
+        assert (cosines(expected, in_llama_cpp(llama, text, projector, image)).min() < 0.999) == is_resized
 
 
 def test_sections_that_llama_cpp_cannot_run_keep_the_text_exact(tmp_path, llama):

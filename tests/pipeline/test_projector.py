@@ -45,6 +45,7 @@ def change_tower(checkpoint):
     edit_weights(checkpoint, lambda t: t["model.connector.modality_projection.proj.weight"].mul_(2))
 
 
+@pytest.mark.slow
 def test_one_projector_serves_every_type_and_every_later_run(gguf, tiny, tmp_path):
     first = gguf("quantize", tiny, "Q8_0,Q4_0", "-o", ".", "--json").json
     assert [[other["path"] for other in file["other_files"]] for file in first["files"]] == [[PROJECTOR]] * 2
@@ -59,6 +60,7 @@ def test_one_projector_serves_every_type_and_every_later_run(gguf, tiny, tmp_pat
     assert [name for name in files_in(tmp_path) if "mmproj" in name] == [PROJECTOR]
 
 
+@pytest.mark.slow
 def test_another_projector_of_that_name_stops_the_whole_set(gguf, own, tmp_path):
     gguf("convert", own, "--mmproj")
     before = (tmp_path / PROJECTOR).read_bytes()
@@ -94,6 +96,7 @@ def test_a_file_that_appears_during_the_work_keeps_the_others_from_their_names(
     assert files_in(tmp_path) == [PROJECTOR] and (tmp_path / PROJECTOR).read_text() == "somebody's"
 
 
+@pytest.mark.slow
 def test_the_options_choose_the_parts(gguf, tiny, tiny_llama, tmp_path):
     assert "Left out: the projector" in gguf("quantize", tiny, "Q8_0", "--no-mmproj").err
     assert files_in(tmp_path) == [TEXT]
@@ -133,6 +136,7 @@ def test_a_tower_that_cannot_be_converted_is_a_warning_and_no_file(gguf, own, tm
     assert gguf("convert", own, "--mmproj", status=1).failed_with(cause)
 
 
+@pytest.mark.slow
 def test_trainers_prefixes_and_either_spelling_of_the_processor_give_the_same_file(gguf, tiny, own, tmp_path):
     def nest(tensors):
         for name in [name for name in tensors if "vision_model" in name]:

@@ -23,15 +23,26 @@ def imatrix(tiny_gguf, text_file, tmp_path_factory):
     ).path
 
 
+@pytest.fixture(scope="module")
+def one_layer(text_file, tmp_path_factory):
+    """A model and its imatrix. It is small because llama-quantize's codebook search is slow."""
+    folder = tmp_path_factory.mktemp("one-layer")
+    checkpoint = save_checkpoint(folder / "checkpoint", num_hidden_layers=1, intermediate_size=256)
+    file = ggufkit.convert_model(checkpoint, folder, outtype="f32").path
+    calibration = ggufkit.Calibration(files=[text_file], chunk_size=128, chunks=8)
+    return file, ggufkit.compute_imatrix(file, folder / "imatrix.gguf", calibration=calibration).path
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("preset", [name for name, preset in PRESETS.items() if preset.is_quantized])
-def test_each_preset_is_as_good_as_llama_quantizes_and_runs(gguf, llama, tiny_gguf, imatrix, preset):
-    llama.run("llama-quantize", "--imatrix", imatrix, tiny_gguf, "theirs.gguf", preset)
-    gguf("quantize", "--imatrix", imatrix, tiny_gguf, "ours.gguf", preset)
+def test_each_preset_is_as_good_as_llama_quantizes_and_runs(gguf, llama, one_layer, preset):
+    file, imatrix = one_layer
+    llama.run("llama-quantize", "--imatrix", imatrix, file, "theirs.gguf", preset)
+    gguf("quantize", "--imatrix", imatrix, file, "ours.gguf", preset, "-t", 2)
     assert types_of("ours.gguf") == types_of("theirs.gguf")
-    source, importance = values_of(tiny_gguf), imatrix_of(imatrix)
+    source, importance = values_of(file), imatrix_of(imatrix)
     ids = list(range(40))
-    with llama.load(tiny_gguf) as model:
+    with llama.load(file) as model:
         reference = model.logits(ids)
     errors, divergences = {}, {}
     for side in ("ours", "theirs"):

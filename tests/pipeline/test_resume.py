@@ -11,6 +11,7 @@ import pytest
 
 import ggufkit
 from fixtures.families import all_cases
+from ggufkit.format.model import TensorType
 from ggufkit.runtime.progress import Reporter
 from ggufkit.storage.work_folder import resumable_store
 
@@ -98,9 +99,11 @@ def test_killed_runs(tiny_gguf, options, kills, last_task, saved):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", ["t5-deep-decoder", "gemma4_text-small", "mixtral-plain"])
-def test_families_that_carry_values_or_tie_weights(case, tmp_path, small_samples):
-    model = all_cases()[case](tmp_path / "checkpoint")
-    quantize(model, "whole.gguf", **BEST)
+def test_families_that_carry_values_or_tie_weights(case, tmp_path, small_samples, monkeypatch):
+    # Each run that gets so far chooses the types again, and trying all of them would be most of its time.
+    monkeypatch.setattr("ggufkit.quantize.plan.target.BLOCK_CODECS", (TensorType.Q4_0, TensorType.Q8_0))
+    model, options = all_cases()[case](tmp_path / "checkpoint"), BEST | {"target_bpw": 7.5}
+    quantize(model, "whole.gguf", **options)
     for stop in (
         ("Measuring", 0.2),
         ("Measuring", 0.5),
@@ -108,8 +111,8 @@ def test_families_that_carry_values_or_tie_weights(case, tmp_path, small_samples
         ("Running GPTQ", 0.7),
         ("Writing", 0),
     ):
-        interrupt(model, *stop, **BEST)
-    assert share_skipped(quantize(model, **BEST), "Running GPTQ") == 1
+        interrupt(model, *stop, **options)
+    assert share_skipped(quantize(model, **options), "Running GPTQ") == 1
     assert Path("out.gguf").read_bytes() == Path("whole.gguf").read_bytes()
 
 

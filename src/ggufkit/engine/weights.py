@@ -11,6 +11,7 @@ import torch
 from ggufkit.engine.device import CPU, Device, Resident
 from ggufkit.engine.network import Network, Role, Stage
 from ggufkit.format.model import Tensor, TensorType, decode
+from ggufkit.format.views import reordered_rows
 from ggufkit.runtime.errors import GgufkitError
 
 _TORCH_TYPES = {TensorType.F32: torch.float32, TensorType.F16: torch.float16, TensorType.BF16: torch.bfloat16}
@@ -96,7 +97,7 @@ class Weights:
         """Some rows of an embedding, without the rest."""
         tensor = self._tensor(name)
         wanted, places = np.unique(ids.numpy(), return_inverse=True)
-        stored = np.concatenate([tensor.read(row, row + 1) for row in wanted.tolist()])
+        stored = reordered_rows(tensor, wanted).read(0, len(wanted))
         return self.device.upload(torch.from_numpy(decode(stored, tensor.type)[places.reshape(ids.shape)]))
 
     def derived(self, key: Hashable, make: Callable[[], Made]) -> Made:

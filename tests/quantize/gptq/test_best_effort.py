@@ -66,7 +66,7 @@ def test_the_same_command_gives_the_same_bytes_and_records_its_calibration(gguf,
     Path("notes.txt").write_text(calibration_text()[:3000], encoding="utf-8")
     for name in ("a.gguf", "b.gguf"):
         options = ("--effort", "BEST", "--target-bpw", 4.5, "-f", "notes.txt", "--work-dir", "work", *SHORT)
-        gguf("quantize", tiny_llama, name, *options)
+        gguf("quantize", tiny_llama, name, *options, "-t", 2)
     assert Path("a.gguf").read_bytes() == Path("b.gguf").read_bytes()
     assert sorted(path.name for path in Path().rglob("*")) == ["a.gguf", "b.gguf", "notes.txt", "work"]
     keys = {
