@@ -112,7 +112,7 @@ def test_the_published_form_gives_the_file_of_transformers_5s(model_type, fields
         ("glm4_moe", {"use_qk_norm": False, "n_group": 2, "n_shared_experts": 2, "norm_topk_prob": False}),
         ("minimax_m2", TIED | {"rotary_dim": 8}),
         ("exaone_moe", TIED | SCALED | {"num_shared_experts": 2}),
-        ("exaone_moe", LLAMA3_ROPE | {"rope_theta": None}),
+        ("exaone_moe", {"rope_parameters": LLAMA3_ROPE | {"rope_theta": 5000.0}, "rope_theta": None}),
     ],
 )
 def test_variants_run_as_in_transformers(model_type, fields, llama, tmp_path):
