@@ -88,7 +88,7 @@ HYPERCLOVAX = replace(
 )
 WITHOUT_POST_NORMS = replace(
     granite.GRANITE,
-    **{key: getattr(HYPERCLOVAX, key) for key in ("title", "limits", "model_type", "classes")},
+    **{key: getattr(HYPERCLOVAX, key) for key in ("title", "limits", "tested_on", "model_type", "classes")},
     describe=describe_as_granite,
     when=lambda config: not config.flag("use_post_norm", True),
     config_keys=HYPERCLOVAX.config_keys,
