@@ -96,7 +96,7 @@ def test_named_columns_win_over_usual_ones(samples, columns):
         with pytest.raises(GgufkitError, match="have the columns qurey, reply"):
             samples(source, columns="qurey,reply")
     with pytest.raises(GgufkitError, match="the fields are messages, text, prompt"):
-        samples(records, columns="query=prompt")
+        samples(records, columns="request=prompt")
 
 
 CLEAN = table(ALPACA, lineterminator="\n")
@@ -138,7 +138,7 @@ def test_long_records_and_a_single_column(samples):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("a.csv", "query,reply\na,b\n", r"first row: query, reply(.|\n)*--columns(.|\n)*name it \.txt"),
+        ("a.csv", "request,reply\na,b\n", r"first row: request, reply(.|\n)*--columns(.|\n)*name it \.txt"),
         ("a.csv", CLEAN + "a,b,c, and more\n", "line 5, has 4 cells"),
         ("a.csv", CLEAN + 'a,"b,c\nd,e,f\n', "line 5, is not valid CSV"),
         ("a.csv", CLEAN + "2 rows in all\n", "line 5, has 1 cell,"),

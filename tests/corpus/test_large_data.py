@@ -60,7 +60,7 @@ def test_a_text_that_is_used_whole_is_checked_before_the_model_is_opened(tmp_pat
     (path := tmp_path / "a.jsonl").write_text((RECORD + "\n") * 1000 + "{broken")
     with pytest.raises(ggufkit.GgufkitError, match="line 1001"):
         ggufkit.compute_imatrix(tmp_path / "no model", calibration=Calibration(files=[path]))
-    monkeypatch.setattr(texts, "_MAX_READ_AHEAD", 1000)
+    monkeypatch.setattr(texts, "MAX_READ_AHEAD", 1000)
     events = []
     open_corpus(Calibration(files=[path]), Reporter(events.append))
     assert events[0].warning and "all of it will be used" in events[0].text

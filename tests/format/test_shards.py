@@ -201,14 +201,16 @@ def test_a_failure_at_any_rename_leaves_the_earlier_set(gguf, model, monkeypatch
         tensors,
         "--force",
     )
-    renames = 3 + len(gguf(*command, "--dry-run", "--json").json["shards"])
+    # Each earlier shard leaves, and each new one joins its set before it takes its name.
+    renames = 3 + 2 * len(gguf(*command, "--dry-run", "--json").json["shards"])
     for failing in range(renames):
         countdown = iter(range(failing, -100, -1))
 
         def interrupted(source, target, countdown=countdown):
-            rename(source, target)
+            renamed = rename(source, target)
             if next(countdown) == 0:
                 raise KeyboardInterrupt
+            return renamed
 
         monkeypatch.setattr(Path, "replace", interrupted)
         gguf(*command, status=130)
@@ -221,8 +223,10 @@ def test_no_moment_of_a_replacement_shows_a_mixed_set(gguf, model, monkeypatch):
     seen, rename = [], Path.replace
 
     def watched(source, target):
-        rename(source, target)
-        seen.append(Path("q-00001-of-00003.gguf").exists())
+        renamed = rename(source, target)
+        if Path.cwd() in (source.resolve().parent, renamed.resolve().parent):
+            seen.append(Path("q-00001-of-00003.gguf").exists())
+        return renamed
 
     monkeypatch.setattr(Path, "replace", watched)
     gguf(*command, "f16")
