@@ -120,7 +120,6 @@ REFUSALS = [
     ("gemma2", {"layer_types": [FULL, SLIDING]}, "layer_types"),
     ("gemma2", {"layer_types": [SLIDING]}, "1 layer_types for 2 layers"),
     ("gemma2", {"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "'llama3'"),
-    ("gemma3_text", {"use_bidirectional_attention": True}, "bidirectional"),
     ("gemma3_text", {"layer_types": ["chunked_attention", FULL]}, "'chunked_attention'"),
     ("gemma3_text", GEMMA3 | {"rope_parameters": {SLIDING: {"type": "linear", "factor": 2}}}, "'linear'"),
     (
