@@ -9,7 +9,7 @@ from ggufkit.engine.network import Role
 from ggufkit.families.layers import prediction
 from ggufkit.families.spec import Family, ModelSpec, Weight
 from ggufkit.format.model import FLOAT_TYPES, Tensor, TensorType
-from ggufkit.format.views import computed, same_values
+from ggufkit.format.views import cast, same_values
 from ggufkit.runtime.errors import GgufkitError, listing, problems_error
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.units import human_count, plural
@@ -150,7 +150,7 @@ def map_table(spec: ModelSpec, hparams: Hparams, stored: StoredTensors, tied: bo
         needs_float32 = (
             weight.float32 or not (weight.role.is_quantized or weight.any_float) or tensor.row_count == 1
         )
-        tensors[name] = replace(computed(tensor) if needs_float32 else tensor, name=name)
+        tensors[name] = replace(cast(tensor, TensorType.F32) if needs_float32 else tensor, name=name)
     return mapped
 
 

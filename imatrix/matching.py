@@ -51,8 +51,9 @@ def _may_have(model: Model, digest: str) -> bool:
     if model.purpose == "draft" or digest == fingerprint(model):
         return True
     layers = prediction_prefixes(model.tensors)
-    own = {name: tensor for name, tensor in model.tensors.items() if not name.startswith(layers)}
-    return bool(layers) and digest == fingerprint(Model(model.metadata, own))
+    # Release 0.1.0 folded no scale into a norm.
+    own = {name: t.unfolded or t for name, t in model.tensors.items() if not name.startswith(layers)}
+    return digest == fingerprint(Model(model.metadata, own))
 
 
 def importance_for(imatrix: Imatrix, model: Model) -> dict[str, Floats]:

@@ -8,7 +8,7 @@ import pytest
 
 import ggufkit
 from fixtures.adapters import save_adapter
-from fixtures.checkpoints import edit_weights, save_checkpoint
+from fixtures.checkpoints import edit_config, edit_weights, save_checkpoint
 from fixtures.families.qwen3_5 import save_dense
 from fixtures.readers import imatrix_of, metadata_of
 from fixtures.shapes import write_gguf
@@ -147,3 +147,17 @@ def test_a_bases_imatrix_serves_a_fine_tune_that_left_the_norms_frozen(gguf, tin
         "norm weights differ", "--allow-other-imatrix"
     )
     gguf("quantize", "norms", *options, "--allow-other-imatrix")
+
+
+@pytest.mark.slow
+def test_an_imatrix_from_before_a_scale_was_folded_into_the_norms_fits_its_checkpoint(gguf, tmp_path):
+    folder = save_checkpoint(
+        tmp_path / "gemma", "gemma3_text", head_dim=64, query_pre_attn_scalar=64, tie_word_embeddings=True
+    )
+    gguf("imatrix", folder, "--chunks", 1, "-c", 32, "-o", "unfolded.gguf")
+    edit_config(folder, query_pre_attn_scalar=96)
+    gguf("quantize", folder, "Q4_0", "--imatrix", "unfolded.gguf")
+    gguf("convert", folder, "-o", "folded.gguf")
+    assert gguf("quantize", "folded.gguf", "Q5_0", "--imatrix", "unfolded.gguf", status=1).failed_with(
+        "another model"
+    )

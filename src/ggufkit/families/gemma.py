@@ -33,7 +33,8 @@ WEIGHTS = decoder.ENDS | NORMS | decoder.ATTENTION | decoder.FEED_FORWARD
 
 
 def _scaled_query_norm(norm: model.Tensor, hparams: Hparams) -> model.Tensor:
-    return computed(plus_one(norm, hparams), lambda values: values * hparams.real(FOLDED_SCALE, 1.0))
+    norm = plus_one(norm, hparams)
+    return replace(computed(norm, lambda values: values * hparams.real(FOLDED_SCALE, 1.0)), unfolded=norm)
 
 
 class Gemma2Hparams(Hparams):

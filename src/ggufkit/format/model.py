@@ -132,6 +132,7 @@ class Tensor(TensorInfo):
 
     read: Callable[[int, int], Bytes] = field(repr=False)
     is_read_whole: bool = field(default=False, kw_only=True)  # its matrices are cached to serve a few rows
+    unfolded: "Tensor | None" = field(default=None, kw_only=True)  # a norm before conversion scaled it
 
     def values(self, start: int = 0, stop: int | None = None) -> Floats:
         return decode(self.read(start, self.row_count if stop is None else stop), self.type)
