@@ -131,11 +131,6 @@ def feed_forward(m: Ops, x: Tensor) -> Tensor:
     return m.layer_norm("layer_output_norm", x + decoder.glu(m, m.silu, x))
 
 
-@step()
-def head(m: Ops, x: Tensor) -> Tensor:
-    return m.pool(x)
-
-
 NOMIC_BERT = Family(
     title="nomic-bert",
     limits="Not the MoE model, nomic-embed-text-v2",
@@ -144,7 +139,7 @@ NOMIC_BERT = Family(
     classes=("NomicBertModel", "NomicBertForMaskedLM", "NomicBertForPreTraining"),
     weights=WEIGHTS,
     describe=describe_nomic_bert,
-    graph=Graph((Stack(embed, (attention, feed_forward), None),), head),
+    graph=Graph((Stack(embed, (attention, feed_forward), None),), decoder.pooled),
     hparams=BertHparams,
     respell=_respell,
     config_defaults={**BERT.config_defaults, "max_position_embeddings": 2048, "rope_theta": 1000.0},

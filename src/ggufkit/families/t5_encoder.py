@@ -2,6 +2,7 @@
 
 from ggufkit.engine.graph import Graph, Ops, Stack, Tensor, step
 from ggufkit.families import t5
+from ggufkit.families.layers.decoder import pooled
 from ggufkit.families.spec import Description, Family
 from ggufkit.families.table import Head
 from ggufkit.format.metadata import boolean
@@ -18,11 +19,6 @@ def final_norm(m: Ops, x: Tensor) -> Tensor:
     return m.rms_norm("enc.output_norm", x)
 
 
-@step()
-def head(m: Ops, x: Tensor) -> Tensor:
-    return m.pool(x)
-
-
 STACK = Stack(t5.ENCODER.embed, t5.ENCODER.layer, final_norm, t5.ENCODER.prefix)
 
 
@@ -36,7 +32,7 @@ def encoder_of(whole: Family, class_name: str) -> Family:
         classes=(class_name,),
         weights=weights | {"output.weight": Head(None, "hidden_size vocab_size", optional=True)},
         describe=describe,
-        graph=Graph((STACK,), head),
+        graph=Graph((STACK,), pooled),
         only_embeds=True,
         left_out={r"^(decoder|lm_head)\.": "the decoder"},
     )

@@ -10,7 +10,7 @@ from ggufkit.pipeline.other_files import (
     output_alone,
     output_beside,
     output_of,
-    plan_projector,
+    plan_part,
     require_distinct,
     sixteen_bit,
 )
@@ -21,7 +21,7 @@ from ggufkit.pipeline.shards import UNSPLIT_ADAPTER, report_split, require_room_
 from ggufkit.pipeline.source import open_parts
 from ggufkit.pipeline.specs import Compute, Destination, Source
 from ggufkit.pipeline.target import Target
-from ggufkit.quantize.plan.file_plan import FilePlan, plan_file, report_fallbacks
+from ggufkit.quantize.plan.file_plan import FilePlan, report_fallbacks
 from ggufkit.quantize.plan.overrides import Overrides
 from ggufkit.quantize.plan.presets import Preset
 from ggufkit.runtime.errors import UsageError
@@ -92,7 +92,6 @@ def _plan_adapter(
 
 
 def _plan_file(part: Model, preset: Preset | None, reporter: Reporter) -> FilePlan:
-    planner = plan_projector if part.purpose == "projector" else plan_file
-    plan = planner(part, preset or sixteen_bit(part), Overrides(pure=True), False, reporter)
+    plan = plan_part(part, preset or sixteen_bit(part), Overrides(pure=True), False, reporter)
     report_fallbacks([plan], reporter)
     return plan

@@ -27,7 +27,15 @@ def sixteen_bit(part: Model) -> Preset:
     return PRESETS["BF16" if weights[TensorType.BF16] > weights[TensorType.F16] else "F16"]
 
 
-def plan_projector(
+def plan_part(
+    part: Model, preset: Preset, overrides: Overrides, has_imatrix: bool, reporter: Reporter
+) -> FilePlan:
+    """As `plan_file`, for a model that may be a projector."""
+    planner = _plan_projector if part.purpose == "projector" else plan_file
+    return planner(part, preset, overrides, has_imatrix, reporter)
+
+
+def _plan_projector(
     projector: Model, preset: Preset, overrides: Overrides, has_imatrix: bool, reporter: Reporter
 ) -> FilePlan:
     """Only a vision tower's matrices are quantized. llama.cpp reads most other tensors as F32.

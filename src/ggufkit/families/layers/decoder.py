@@ -176,5 +176,11 @@ def head(m: Ops, x: Tensor) -> Tensor:
     return m.linear("output" if m.has("output") else "token_embd", x)
 
 
+@step()
+def pooled(m: Ops, x: Tensor) -> Tensor:
+    """The head of a family that only embeds."""
+    return m.pool(x)
+
+
 def decoder_graph(*layer: Step, embed: Step = embed, norm: Step = final_norm, head: Step = head) -> Graph:
     return Graph((Stack(embed, layer, norm),), head)

@@ -7,7 +7,7 @@ from ggufkit.convert.options import MMPROJ, MTP
 from ggufkit.format.metadata import EFFORT_KEY, Metadata, string
 from ggufkit.format.model import Model
 from ggufkit.imatrix.matching import CALIBRATED, provenance_keys
-from ggufkit.pipeline.other_files import output_beside, plan_projector, require_distinct, sixteen_bit
+from ggufkit.pipeline.other_files import output_beside, plan_part, require_distinct, sixteen_bit
 from ggufkit.pipeline.outputs import OutputJob
 from ggufkit.pipeline.quantize.drafts import plan_drafts
 from ggufkit.pipeline.quantize.job import QuantizePlan
@@ -58,7 +58,7 @@ def _plan_projector(text: QuantizePlan, part: Model, reporter: Reporter) -> Quan
     target = Target(preset, "best" if data else "fast")
     name = Metadata({key: value for key, value in text.user_keys.items() if key == "general.name"})
     overrides = Overrides(pure=True, allow_requantize=text.job.options.allow_requantize, keys=name)
-    plan = plan_projector(part, preset, overrides, bool(data), reporter)
+    plan = plan_part(part, preset, overrides, bool(data), reporter)
     report_fallbacks([plan], reporter)
     if data:
         # With all of its keys, its size shows whether a file that is there may be the same.
@@ -66,11 +66,6 @@ def _plan_projector(text: QuantizePlan, part: Model, reporter: Reporter) -> Quan
             {EFFORT_KEY: string(target.effort)} | provenance_keys(data.empty_imatrix, CALIBRATED, 0)
         )
     job = OutputJob(part, target, plan, output_beside(MMPROJ, part, preset.name, text.outputs[0].output))
-    return replace(_beside(text, part, [job]), data=data, measures=bool(data))
-
-
-def _beside(text: QuantizePlan, part: Model, outputs: list[OutputJob]) -> QuantizePlan:
-    """The user's rules and keys are for the text model."""
-    options = Quantization(cache_dir=text.job.options.cache_dir)
-    job = replace(text.job, targets=[output.target for output in outputs], options=options, is_batch=False)
-    return QuantizePlan(job, part, None, outputs, Metadata(), None, None, False, text.scheduler, None)
+    options = Quantization(cache_dir=text.job.options.cache_dir)  # the user's rules are for the text model
+    own = replace(text.job, targets=[target], options=options, is_batch=False)
+    return QuantizePlan(own, part, None, [job], Metadata(), None, data, bool(data), text.scheduler, None)

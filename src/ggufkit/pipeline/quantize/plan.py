@@ -17,7 +17,7 @@ from ggufkit.imatrix.statistics import Imatrix
 from ggufkit.pipeline.calibration import open_corpus
 from ggufkit.pipeline.drafts import with_draft
 from ggufkit.pipeline.images import calibration_data, parts_for
-from ggufkit.pipeline.other_files import output_of, plan_projector
+from ggufkit.pipeline.other_files import output_of, plan_part
 from ggufkit.pipeline.outputs import OutputJob
 from ggufkit.pipeline.preflight import check_before_writing
 from ggufkit.pipeline.quantize.drafts import divide_overrides
@@ -28,7 +28,7 @@ from ggufkit.pipeline.shards import kept_split, report_split, require_room_for_k
 from ggufkit.pipeline.source import open_parts
 from ggufkit.pipeline.specs import Destination, Quantization
 from ggufkit.pipeline.target import Target
-from ggufkit.quantize.plan.file_plan import plan_file, refuse_requantizing, report_fallbacks
+from ggufkit.quantize.plan.file_plan import refuse_requantizing, report_fallbacks
 from ggufkit.quantize.plan.mixes import is_quantizable
 from ggufkit.quantize.plan.overrides import Overrides, parse_key_overrides, parse_type_rule
 from ggufkit.quantize.plan.presets import find_tensor_type
@@ -108,8 +108,7 @@ def _plan_output(
     part: Model, target: Target, overrides: Overrides, weighted: bool, where: Destination, reporter: Reporter
 ) -> OutputJob:
     has_imatrix = weighted or target.preset.needs_imatrix
-    planner = plan_projector if part.purpose == "projector" else plan_file
-    plan = replace(planner(part, target.preset, overrides, has_imatrix, reporter), split=where.split)
+    plan = replace(plan_part(part, target.preset, overrides, has_imatrix, reporter), split=where.split)
     if target.has_size:
         refuse_requantizing([choice.source for choice in plan.choices if choice.is_free], overrides)
     if target.preset.is_quantized:
