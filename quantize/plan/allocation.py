@@ -67,28 +67,36 @@ def _reason(option: Option, group: Sequence[Option]) -> str:
     return f"{reason}; the smallest type"
 
 
-def allocate(
-    plan: FilePlan,
-    target: TargetSize,
+def measure_options(
+    tensors: Sequence[Tensor],
     sensitivities: Mapping[str, Sensitivity],
     share_left: Callable[[str], float],
     pool: Executor,
     reporter: Reporter,
-) -> FilePlan:
-    """`share_left` says how much of a tensor's round-to-nearest error will be left, which GPTQ lowers."""
+) -> list[list[Option]]:
+    """Each tensor's possible types, which serve any size.
+
+    `share_left` says how much of a tensor's round-to-nearest error will be left, which GPTQ lowers.
+    """
 
     def trial_of(tensor: Tensor) -> Trial:
         return try_types(tensor, sensitivities.get(tensor.name))
 
-    free, spare = [choice.source for choice in plan.choices if choice.is_free], target.spare_bytes(plan)
-    advance, trials = reporter.task("Choosing types", len(free)), []
-    for trial in in_order(pool, trial_of, free, ahead=64):
+    advance, trials = reporter.task("Choosing types", len(tensors)), []
+    for trial in in_order(pool, trial_of, tensors, ahead=64):
         trials.append(trial)
         advance(1)
-    groups = [
+    return [
         _options(trial, effect, share_left(trial.tensor.name))
         for trial, effect in zip(trials, trusted_effects(trials), strict=True)
     ]
+
+
+def allocate(
+    plan: FilePlan, target: TargetSize, groups: Sequence[Sequence[Option]], reporter: Reporter
+) -> FilePlan:
+    """`groups` are the options of the plan's free tensors."""
+    free, spare = plan.free_tensors, target.spare_bytes(plan)
     best = cheapest(groups, spare, spare - (1 - _LEAST_USE) * target.size)
     chosen = {
         tensor.name: Choice(tensor, option.type, _reason(option, group))

@@ -8,7 +8,7 @@ from functools import cached_property
 from gguf import GGML_QUANT_VERSION
 
 from ggufkit.format.layout import Layout
-from ggufkit.format.metadata import EFFORT_KEY, IMATRIX_PREFIX, Metadata, Value, u32
+from ggufkit.format.metadata import EFFORT_KEY, IMATRIX_PREFIX, MEASURED_TYPES_KEY, Metadata, Value, u32
 from ggufkit.format.model import (
     FLOAT_TYPES,
     Model,
@@ -28,7 +28,7 @@ from ggufkit.runtime.errors import GgufkitError, listing, problems_error
 from ggufkit.runtime.progress import Reporter
 
 _EXPERTS_OF_OLDER_BUILDS = 512
-_PROVENANCE_KEYS = (IMATRIX_PREFIX, EFFORT_KEY)
+_PROVENANCE_KEYS = (IMATRIX_PREFIX, EFFORT_KEY, MEASURED_TYPES_KEY)
 _UNDECODABLE = "cannot be decoded"
 
 
@@ -64,8 +64,19 @@ class FilePlan:
     def layout(self) -> Layout:
         return Layout(self.metadata, (choice.target for choice in self.choices), self.split)
 
+    @property
+    def tensor_bytes(self) -> int:
+        return sum(choice.target.byte_count for choice in self.choices)
+
+    @property
+    def free_tensors(self) -> list[Tensor]:
+        return [choice.source for choice in self.choices if choice.is_free]
+
     def with_keys(self, keys: Mapping[str, Value]) -> "FilePlan":
         return replace(self, metadata=Metadata({**self.metadata, **keys}))
+
+    def without_key(self, key: str) -> "FilePlan":
+        return replace(self, metadata=Metadata(item for item in self.metadata.items() if item[0] != key))
 
     def labelled(self, preset: Preset) -> "FilePlan":
         """With the same types, under another preset's name."""

@@ -15,8 +15,8 @@ from ggufkit.quantize.codecs.registry import CODECS
 from ggufkit.quantize.plan.presets import Preset
 
 # llama-quantize quantizes these. They come after the pooling, where no mean over tokens evens out an error.
-_AFTER_POOLING = ("cls.weight", "cls.output.weight", "dense_2.weight", "dense_3.weight")
-_KEPT_NAMES = ("position_embd.weight", "token_types.weight", *_AFTER_POOLING)
+AFTER_POOLING = ("cls.weight", "cls.output.weight", "dense_2.weight", "dense_3.weight")
+_KEPT_NAMES = ("position_embd.weight", "token_types.weight", *AFTER_POOLING)
 _KEPT_PARTS = re.compile(
     r"_norm\.weight|ffn_gate_inp\.weight|attn_rel_b\.weight|ssm_conv1d|shortconv\.conv\.weight"
     r"|altup|laurel|per_layer_model_proj"

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from ggufkit.format.header import aligned
 from ggufkit.format.model import Model, TensorInfo, TensorType, block_length
 from ggufkit.quantize.codecs.registry import BLOCK_CODECS
-from ggufkit.quantize.plan.file_plan import FilePlan, plan_file
+from ggufkit.quantize.plan.file_plan import Choice, FilePlan, plan_file
+from ggufkit.quantize.plan.mixes import AFTER_POOLING, fitting_type
 from ggufkit.quantize.plan.overrides import Overrides
-from ggufkit.quantize.plan.presets import PRESETS
+from ggufkit.quantize.plan.presets import PRESETS, Preset
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.units import human_size
@@ -56,15 +57,48 @@ class TargetSize:
             )
 
 
+def preset_size(model: Model, preset: Preset, allow_requantize: bool) -> int:
+    """Of llama-quantize's file with an imatrix, less the keys that record it, whose length is not known."""
+    plan = _mix_of(model, preset)
+
+    def as_theirs(choice: Choice) -> Choice:
+        source = choice.source
+        if source.name in AFTER_POOLING and source.row_count > 1:
+            return replace(choice, type=fitting_type(preset.base, source.row_length))
+        # Tensors that we keep in MXFP4 must not leave their saving to the others.
+        if source.type is TensorType.MXFP4 and not allow_requantize:
+            return min(choice, replace(choice, type=source.type), key=lambda each: each.target.byte_count)
+        return choice
+
+    return replace(plan, choices=tuple(map(as_theirs, plan.choices))).layout.file_size
+
+
 def best_preset_within(plan: FilePlan, size: int) -> FilePlan | None:
     """`plan` with the types of the best preset that fits. Its keys and the types that are not free stay."""
-    model = Model(plan.metadata, {choice.source.name: choice.source for choice in plan.choices})
     for preset in map(PRESETS.__getitem__, _BEST_FIRST):
-        mix = plan_file(model, preset, Overrides(allow_requantize=True), True, Reporter(lambda _: None))
-        pairs = zip(plan.choices, mix.choices, strict=True)
-        choices = tuple(mixed if given.is_free else given for given, mixed in pairs)
-        baseline = replace(plan, preset=preset, choices=choices)
+        baseline = _with_types_of(_mix_of(_source_of(plan), preset), plan)
         # The first test spares encoding a header, which holds the whole vocabulary.
-        if sum(choice.target.byte_count for choice in choices) <= size and baseline.layout.file_size <= size:
+        if baseline.tensor_bytes <= size and baseline.layout.file_size <= size:
             return baseline
     return None
+
+
+def as_preset(plan: FilePlan, preset: Preset) -> FilePlan | None:
+    """`plan` with the preset's types, or None if those that are not free make it larger than the preset."""
+    mix = _mix_of(_source_of(plan), preset)
+    baseline = _with_types_of(mix, plan)
+    return baseline if baseline.tensor_bytes <= mix.tensor_bytes else None
+
+
+def _source_of(plan: FilePlan) -> Model:
+    return Model(plan.metadata, {choice.source.name: choice.source for choice in plan.choices})
+
+
+def _mix_of(model: Model, preset: Preset) -> FilePlan:
+    return plan_file(model, preset, Overrides(allow_requantize=True), True, Reporter(lambda _: None))
+
+
+def _with_types_of(mix: FilePlan, plan: FilePlan) -> FilePlan:
+    pairs = zip(plan.choices, mix.choices, strict=True)
+    choices = tuple(mixed if given.is_free else given for given, mixed in pairs)
+    return replace(plan, preset=mix.preset, choices=choices)

@@ -22,7 +22,7 @@ from ggufkit.pipeline.specs import (
     Source,
     StrPath,
 )
-from ggufkit.pipeline.target import read_targets
+from ggufkit.pipeline.target_options import read_targets
 from ggufkit.runtime.errors import UsageError
 from ggufkit.runtime.progress import Event, EventCallback, Note, Reporter, issue_warnings
 from ggufkit.storage.output import created_folder
@@ -41,7 +41,7 @@ def quantize_model(
     calibrate: bool | Calibration | StrPath | Iterable[Any] = False,
     effort: str = "fast",
     target_size: int | str | None = None,
-    target_bpw: float | None = None,
+    target_bpw: float | str | None = None,
     save_plan: StrPath | None = None,
     work_dir: StrPath | None = None,
     cache_dir: StrPath | None = None,
@@ -76,8 +76,8 @@ def quantize_model(
 ) -> ModelFile:
     """Write `model` in a preset such as "Q4_K_M". llama-quantize's options mean what they mean there.
 
-    Effort "best" rounds with GPTQ. A target, in bytes, as "4.5G" or in bits per weight, bounds the sum of
-    all shards and has each tensor's type chosen by measurement. Both imply `calibrate`.
+    Effort "best" rounds with GPTQ. A target, in bytes, as "4.5G", as a preset's size or in bits per weight,
+    bounds the sum of all shards and has each tensor's type chosen by measurement. Both imply `calibrate`.
     A projector, in 16 bits or in `mmproj_type`, and a draft are written beside it.
     """
     if not isinstance(file_type, str | None) or "," in (file_type or ""):
@@ -112,6 +112,8 @@ def quantize_model(
     given = Source(model, tokenizer, revision, base, vocabulary, config, model_name, parts=options.parts)
     with on_disk(given, compute, reporter) as source:
         targets = read_targets([file_type], options, str(source.model))
+        if len(targets) > 1:
+            raise UsageError("`quantize_model` takes one target.", "`quantize_many` takes a list of them.")
         inputs = [source.model, *options.paths]
         destination = Destination.of(output, inputs, force, split_max_size, keep_split=keep_split)
         job = QuantizeJob(source, targets, options, compute, destination)
@@ -142,8 +144,9 @@ def quantize_many(
 ) -> Batch:
     """Write `model` in each of `file_types`, into the folder `output`, skipping those that are finished.
 
-    `options` are those of `quantize_model`, but for `save_plan`. `card` scores the files, on `eval_texts`
-    or on the shipped evaluation text, and writes README.md and a plot beside them.
+    `options` are those of `quantize_model`, but for `save_plan`. A target may be a list, for a file of each
+    size, and `file_types` may then be empty. `card` scores the files, on `eval_texts` or on the shipped
+    evaluation text, and writes README.md and a plot beside them.
     """
     if isinstance(file_types, str) or isinstance(eval_texts, str | Path):
         raise UsageError("`file_types` and `eval_texts` are lists, not one item.")
@@ -159,7 +162,7 @@ def quantize_many(
     card_text = Calibration(files=eval_texts, chunks=eval_chunks) if card else None
     given = replace(_spec(Source, options, model, tokenizer), parts=quantization.parts)
     with on_disk(given, compute, reporter) as source:
-        targets = read_targets(list(file_types), quantization, str(source.model))
+        targets = read_targets(list(file_types or ()), quantization, str(source.model))
         inputs = [source.model, *quantization.paths, *(card_text.paths if card_text else ())]
         destination = _for_several(_spec(Destination.of, options, output, inputs), len(targets))
         job = QuantizeJob(source, targets, quantization, compute, destination, is_batch=True)
@@ -182,7 +185,7 @@ def _for_several(destination: Destination, count: int) -> Destination:
         return replace(destination, is_folder=True)
     if count > 1 and "{" not in path.name:
         hint = "Give a folder with -o, or put {FTYPE} in the name."
-        raise UsageError(f"{count} types cannot all be written to {path}.", hint)
+        raise UsageError(f"{count} files cannot all be written to {path}.", hint)
     return destination
 
 

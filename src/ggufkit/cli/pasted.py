@@ -17,6 +17,8 @@ from ggufkit.cli.terminal import show_message
 from ggufkit.runtime.errors import UsageError, listing
 
 _SWITCH_WORDS = ("on", "off", "auto", "true", "false", "enabled", "disabled", "0", "1", "-1")
+_LISTS = ("--target-size", "--target-bpw", "--vram")
+_LIST_ITEM = re.compile(r"([\d.]+([KMGT]I?)?B?|I?Q\d\w*|B?F\d\d|MXFP4_MOE)(,.*)?", re.I)
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,11 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
 # fmt: on
 
 
+def _continues(value: str, word: str) -> bool:
+    """The shell cuts `1G, 2G` in two."""
+    return value.endswith(",") and bool(_LIST_ITEM.fullmatch(word))
+
+
 class PastedCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         words = args if ctx.resilient_parsing else list(self._translate(ctx, deque(args)))
@@ -171,6 +178,8 @@ class PastedCommand(TyperCommand):
                 option = [name + equals + value]
                 if words and takes_value[name] and not equals:
                     option.append(words.popleft())
+                while name in _LISTS and words and _continues(option[-1], words[0]):
+                    option[-1] += " " + words.popleft()
                 if flag and flag.prevails:
                     last += option
                 else:

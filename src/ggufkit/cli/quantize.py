@@ -11,8 +11,10 @@ from ggufkit.cli.options import Repeated, option
 from ggufkit.cli.report import report_batch, report_model
 from ggufkit.cli.terminal import showing_events
 from ggufkit.runtime.errors import UsageError
+from ggufkit.runtime.lists import is_list
 
 _LOOKS_LIKE_A_TYPE = re.compile(r"\d+(,[\w,]*)?|((UD-)?[IT]?Q\d|B?F\d\d|[A-Z]{2}FP4)[\w,]*|COPY", re.I)
+_LOOKS_LIKE_A_SIZE = re.compile(r"([\d.]*([KMGT]I?B|(?<=\d)[KMGT])|\d*\.\d+)(,.*)?", re.I)
 _EXAMPLE = "For example: gguf quantize MODEL Q4_K_M"
 
 
@@ -31,10 +33,15 @@ def quantize(
     calibrate: Annotated[bool, option("--calibrate", "Compute an imatrix first.")] = False,
     effort: Annotated[str, option("fast|best", "best rounds with GPTQ, and implies --calibrate.")] = "fast",
     target_size: Annotated[
-        str | None, option("SIZE", "Choose types by measurement to fit 500M, 4.5G or 4GiB.")
+        str | None,
+        option(
+            "SIZE[,SIZE...]",
+            "Choose types by measurement to fit 500M, 4.5G, 4GiB or the size of a preset such as Q4_K_M. "
+            "A list shares one calibration.",
+        ),
     ] = None,
     target_bpw: Annotated[
-        float | None, option("N", "The same, in bits per weight (bpw) of the whole file.")
+        str | None, option("N[,N...]", "The same, in bits per weight (bpw) of the whole file.")
     ] = None,
     save_plan: Annotated[str | None, option("FILE", "Save the types, for --tensor-type-file.")] = None,
     work_dir: options.WorkDir = None,
@@ -104,6 +111,7 @@ def quantize(
       gguf quantize HuggingFaceTB/SmolLM2-135M-Instruct Q4_K_M --calibrate
       gguf quantize HuggingFaceTB/SmolLM2-135M-Instruct --effort best --target-size 100M
       gguf quantize HuggingFaceTB/SmolLM2-135M-Instruct Q4_K_M,Q6_K,Q8_0 --calibrate --card -o out/
+      gguf quantize HuggingFaceTB/SmolLM2-135M-Instruct --target-size 80M,Q4_K_M,Q6_K --card -o out/
     """
     has_target = target_size is not None or target_bpw is not None
     positional_output, file_type, positional_threads = _read_positionals(words or [], has_target)
@@ -159,7 +167,8 @@ def quantize(
         dry_run=dry_run,
         force=force,
     )
-    if "," not in (file_type or "") and not (card or eval_file or eval_chunks is not None):
+    has_list = "," in (file_type or "") or is_list(target_size) or is_list(target_bpw)
+    if not has_list and not (card or eval_file or eval_chunks is not None):
         with showing_events(quiet) as on_event:
             result = ggufkit.quantize_model(
                 model, file_type, output, save_plan=save_plan, on_event=on_event, **shared
@@ -167,7 +176,7 @@ def quantize(
         report_model(result, dry_run, as_json)
         return
     if save_plan:
-        raise UsageError("--save-plan cannot be used with a list of types or with --card.")
+        raise UsageError("--save-plan cannot be used with a list of types or targets, or with --card.")
     types = [name for name in (file_type or "").split(",") if name.strip()]
     shared |= {"card": card, "eval_texts": eval_file or (), "eval_chunks": eval_chunks}
     with showing_events(quiet) as on_event:
@@ -181,6 +190,9 @@ def _read_positionals(words: list[str], has_target: bool) -> tuple[str | None, s
     """llama-quantize's [OUT] TYPE [THREADS]. With a target size, TYPE may be left out."""
     from ggufkit.quantize.plan.presets import names_a_preset
 
+    if has_target and (stray := next(filter(_LOOKS_LIKE_A_SIZE.fullmatch, words), None)):
+        hint = "Separate the targets with commas, as in 1G,1.5G. For an output of that name, use -o."
+        raise UsageError(f"{stray} looks like a target, but belongs to no option.", hint)
     if has_target and len(words) < 2 and not any(map(_LOOKS_LIKE_A_TYPE.fullmatch, words)):
         return words[0] if words else None, None, None
     has_output = len(words) > 1 and (names_a_preset(words[1]) or not words[1].isdecimal())

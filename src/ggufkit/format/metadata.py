@@ -32,6 +32,7 @@ NUMBER_FORMATS = {
     ValueType.BOOL: "<?",
 }
 EFFORT_KEY = "ggufkit.effort"
+MEASURED_TYPES_KEY = "ggufkit.measured_types"  # the types are not those of general.file_type's preset
 FINGERPRINT_KEY = "ggufkit.imatrix.model_fingerprint"
 IMATRIX_PREFIX = "quantize.imatrix."
 LENGTH = struct.Struct("<Q")

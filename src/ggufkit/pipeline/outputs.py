@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ggufkit.format.metadata import MEASURED_TYPES_KEY
 from ggufkit.format.model import Model, bits_per_weight
 from ggufkit.format.shards import check_output
 from ggufkit.pipeline.results import ModelFile, PlannedTensor, QualityCheck
@@ -57,6 +58,7 @@ class OutputJob:
             ),
             shards=shards,
             check=self.check,
+            measured_types=MEASURED_TYPES_KEY in plan.metadata,
         )
 
 

@@ -91,6 +91,7 @@ class ModelFile:
     estimate: Estimate | None = None  # after a dry run of quantizing
     check: QualityCheck | None = None  # after writing for a target size or at best effort
     other_files: tuple["ModelFile", ...] = ()  # its projector and draft; a kept one is not `written`
+    measured_types: bool = False  # they were chosen for a size, and `file_type` is only a label
 
 
 @dataclass(frozen=True)

@@ -229,8 +229,8 @@ class Quantization:
     imatrix: StrPath | None = None
     calibrate: bool | Calibration | StrPath | Iterable[Any] = False
     effort: str = "fast"
-    target_size: int | str | None = None
-    target_bpw: float | None = None
+    target_size: int | str | Sequence[int | str] | None = None
+    target_bpw: float | str | Sequence[float] | None = None
     save_plan: StrPath | None = None
     cache_dir: StrPath | None = None
     allow_other_imatrix: bool = False

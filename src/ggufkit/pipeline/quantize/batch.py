@@ -1,4 +1,4 @@
-"""A run of several types: it skips the files that are finished, keeps its imatrix, and may write a card."""
+"""A run of several files: it skips those that are finished, keeps its imatrix, and may write a card."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -25,6 +25,8 @@ from ggufkit.runtime.progress import Reporter
 from ggufkit.storage.cache import cache_key
 from ggufkit.storage.output import Output, require_room
 
+_InputsKey = Callable[[bool], str]  # with the calibration, or without it
+
 
 @dataclass(frozen=True)
 class BatchPlan:
@@ -39,7 +41,7 @@ def plan_batch(job: QuantizeJob, card_text: Calibration | None, reporter: Report
     plan = plan_quantize(job, reporter)
     scores = plan.scheduler.opens_model_again = bool(card_text) and can_score(plan.part, reporter)
     if len({each.output.path for each in plan.outputs}) < len(plan.outputs):
-        message = f"Several types would be written to {job.destination.path}."
+        message = f"Several files would be written to {job.destination.path}."
         raise UsageError(message, "Put {FTYPE} in it.")
     manifest = Manifest(job.compute.threads, reporter)
     return BatchPlan(_tracked(plan, manifest), manifest, card_text, scores)
@@ -70,16 +72,17 @@ def execute(batch: BatchPlan, reporter: Reporter) -> Batch:
     return result
 
 
-def _tracked(
-    plan: QuantizePlan, manifest: Manifest, text_key: Callable[[], str] | None = None
-) -> QuantizePlan:
+def _tracked(plan: QuantizePlan, manifest: Manifest, text_key: _InputsKey | None = None) -> QuantizePlan:
     """Keys hash contents and not paths, so a model or a text may be moved or downloaded again.
 
     A draft depends on all that its text model does, for which `text_key` stands.
     """
-    inputs_key = cache(
-        lambda: cache_key(chain(_input_bytes(plan), [text_key().encode()] if text_key else []))
-    )
+
+    @cache
+    def inputs_key(skips_calibration: bool) -> str:
+        inputs = _input_bytes(replace(plan, data=None) if skips_calibration else plan)
+        return cache_key(chain(inputs, [text_key(skips_calibration).encode()] if text_key else []))
+
     outputs = [
         replace(each, output=manifest.track(each.output, partial(_output_key, plan, each, inputs_key)))
         for each in plan.outputs
@@ -109,19 +112,20 @@ def _input_bytes(plan: QuantizePlan) -> Iterator[bytes]:
             yield entry.sums.tobytes() + entry.counts.tobytes()
 
 
-def _imatrix_key(plan: QuantizePlan, inputs_key: Callable[[], str]) -> str:
+def _imatrix_key(plan: QuantizePlan, inputs_key: _InputsKey) -> str:
     if not (plan.data and plan.data.draft):
-        return inputs_key()
+        return inputs_key(False)
     draft = ContentDigest(plan.data.draft.model, JOB_WEIGHTS).digest(plan.job.compute.threads)
-    return cache_key([inputs_key().encode(), draft])
+    return cache_key([inputs_key(False).encode(), draft])
 
 
-def _output_key(plan: QuantizePlan, job: OutputJob, inputs_key: Callable[[], str]) -> str:
+def _output_key(plan: QuantizePlan, job: OutputJob, inputs_key: _InputsKey) -> str:
     options = plan.job.options
     selection = sorted(options.include_weights), sorted(options.exclude_weights)
     free = [choice.is_free for choice in job.plan.choices] if job.target.has_size else []
     # The headers hold every type, key and cut. Keys that the user set may also stand over later ones.
-    rest = repr((inputs_key(), job.target, job.plan.split, selection, free, list(options.override_kv)))
+    inputs = inputs_key(job.target.skips_calibration)
+    rest = repr((inputs, job.target, job.plan.split, selection, free, list(options.override_kv)))
     return cache_key([rest.encode(), *(file.header for file in job.plan.layout.files)])
 
 
@@ -145,7 +149,10 @@ def _compare_with_manifest(batch: BatchPlan) -> tuple[set[Path], list[str]]:
 
 
 def _remaining(plan: QuantizePlan, finished: set[Path], reporter: Reporter) -> QuantizePlan:
-    plan = replace(plan, outputs=[job for job in plan.outputs if job.output.path not in finished])
+    done = [job for job in plan.outputs if job.output.path in finished]
+    plan = replace(
+        plan, outputs=[job for job in plan.outputs if job.output.path not in finished], finished=done
+    )
     plan = replace(plan, others=[_remaining(other, finished, reporter) for other in plan.others])
     if plan.imatrix_output and (path := plan.imatrix_output.path) in finished:
         reporter.note(f"Calibration is finished already, in {path}.")

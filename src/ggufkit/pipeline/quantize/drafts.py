@@ -45,11 +45,13 @@ def plan_drafts(text: QuantizePlan, part: Model, overrides: Overrides, reporter:
     imatrix = text.data.empty_imatrix if text.data else text.imatrix
     outputs = []
     for model in text.outputs:
-        file = _plan_file(part, model.plan.preset, overrides, is_weighted, reporter)
-        target = Target(file.preset, "best" if uses_gptq else "fast")
+        skips = model.target.skips_calibration
+        file = _plan_file(part, model.plan.preset, overrides, is_weighted and not skips, reporter)
+        target = Target(file.preset, "best" if uses_gptq and not skips else "fast", skips_calibration=skips)
         if file.preset.is_quantized:
             file = file.with_keys({EFFORT_KEY: string(target.effort)} | overrides.keys)
-        if imatrix and is_weighted:  # so that its size shows whether a file that is there may be the same
+        # So that its size shows whether a file that is there may be the same.
+        if imatrix and is_weighted and not skips:
             file = plan.with_provenance(file, imatrix, 0)
         outputs.append(OutputJob(part, target, file, output_beside(MTP, part, "", model.output)))
     return replace(plan, outputs=outputs, shares_imatrix=is_weighted and not data)

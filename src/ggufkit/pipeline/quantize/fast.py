@@ -1,7 +1,6 @@
 """Fast effort: presets, weighted by an imatrix if there is one, all written in one pass over the model."""
 
 import re
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -12,7 +11,7 @@ from ggufkit.imatrix.prediction import own_entries
 from ggufkit.imatrix.statistics import Imatrix
 from ggufkit.pipeline.imatrix import collected, schedule_collection
 from ggufkit.pipeline.outputs import OutputJob, write_outputs
-from ggufkit.pipeline.quantize.job import QuantizePlan
+from ggufkit.pipeline.quantize.job import Publish, QuantizePlan
 from ggufkit.pipeline.results import Estimate
 from ggufkit.pipeline.scheduler import Schedule
 from ggufkit.quantize.codecs.encoding import encoding_seconds
@@ -36,7 +35,7 @@ def preview(plan: QuantizePlan) -> tuple[list[OutputJob], Estimate]:
     return outputs, estimate.then(Estimate(seconds / threads, peak, 0))
 
 
-def execute(plan: QuantizePlan, publish: Callable[[], None], reporter: Reporter) -> list[OutputJob]:
+def execute(plan: QuantizePlan, publish: Publish, reporter: Reporter) -> list[OutputJob]:
     """The drafts that share the imatrix come first."""
     schedule, imatrix = _schedule_calibration(plan), plan.imatrix
     with ExitStack() as resumable:
@@ -55,7 +54,7 @@ def execute(plan: QuantizePlan, publish: Callable[[], None], reporter: Reporter)
             outputs, own = _with_imatrix(part, imatrix)
             write_outputs(outputs, _importance(part, own, told) if own else {}, threads, told, "Quantizing")
             written += outputs
-        publish()
+        publish(plan.outputs)
     return written
 
 

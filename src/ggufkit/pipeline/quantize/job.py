@@ -1,6 +1,6 @@
 """What a quantization is asked for, and its plan."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,6 +18,9 @@ from ggufkit.quantize.plan.file_plan import FilePlan
 from ggufkit.quantize.plan.presets import COPY, missing_imatrix
 from ggufkit.runtime.progress import Reporter
 from ggufkit.storage.output import Output, OutputSet
+
+# Gives finished outputs their names. The working data is still there, for another try if it fails.
+Publish = Callable[[Sequence[OutputJob]], None]
 
 
 @dataclass(frozen=True)
@@ -55,11 +58,21 @@ class QuantizePlan:
     imatrix_output: Output | None = None  # to keep the imatrix of `data`
     others: Sequence["QuantizePlan"] = ()  # of the projector and the drafts
     shares_imatrix: bool = False  # drafts that are written once their text model's imatrix is there
+    finished: Sequence[OutputJob] = ()  # the outputs that an earlier run of a batch has written
 
     @property
     def parts(self) -> list["QuantizePlan"]:
         """In the order of the work. The others are quick, and an earlier file may be in their way."""
         return [*self.others, self]
+
+    @property
+    def groups(self) -> list["QuantizePlan"]:
+        """The outputs that need no calibration are written as a run of their own would write them."""
+        if not (plain := [job for job in self.outputs if job.target.skips_calibration]):
+            return [self]
+        rest = [job for job in self.outputs if not job.target.skips_calibration]
+        uncalibrated = replace(self, outputs=plain, data=None, measures=False)
+        return [uncalibrated, replace(self, outputs=rest)] if rest else [uncalibrated]
 
     @property
     def has_work(self) -> bool:

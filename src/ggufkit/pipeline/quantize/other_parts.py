@@ -43,7 +43,10 @@ def plan_other_parts(
     require_distinct([*others, *filter(None, [text.outputs[0].output, text.rules_output])] if plans else [])
     if plans and text.job.targets[0].has_size:
         sizes = (
-            f"{job.output.path.name} ({human_size(job.max_size)})" for plan in plans for job in plan.outputs
+            f"{plan.outputs[0].output.path.name} ({human_size(plan.outputs[0].max_size)})"
+            if len(plan.outputs) == 1
+            else "the drafts"
+            for plan in plans
         )
         reporter.note(f"The target is for the text model alone. It does not count {' or '.join(sizes)}.")
     return plans

@@ -7,7 +7,7 @@ from pathlib import Path
 from ggufkit.convert.options import MMPROJ, MTP, TEXT
 from ggufkit.format.digest import ContentDigest
 from ggufkit.format.header import is_gguf
-from ggufkit.format.metadata import EFFORT_KEY, Metadata, string
+from ggufkit.format.metadata import Metadata
 from ggufkit.format.model import Model
 from ggufkit.format.shards import SHARD_NAME, prefix_of
 from ggufkit.imatrix.formats import read_imatrix
@@ -17,18 +17,16 @@ from ggufkit.imatrix.statistics import Imatrix
 from ggufkit.pipeline.calibration import open_corpus
 from ggufkit.pipeline.drafts import with_draft
 from ggufkit.pipeline.images import calibration_data, parts_for
-from ggufkit.pipeline.other_files import output_of, plan_part
 from ggufkit.pipeline.outputs import OutputJob
 from ggufkit.pipeline.preflight import check_before_writing
 from ggufkit.pipeline.quantize.drafts import divide_overrides
 from ggufkit.pipeline.quantize.job import QuantizeJob, QuantizePlan
+from ggufkit.pipeline.quantize.models import plan_outputs
 from ggufkit.pipeline.quantize.other_parts import plan_other_parts, projector_preset
 from ggufkit.pipeline.scheduler import Scheduler
-from ggufkit.pipeline.shards import kept_split, report_split, require_room_for_keys, require_splittable
+from ggufkit.pipeline.shards import kept_split, require_splittable
 from ggufkit.pipeline.source import open_parts
-from ggufkit.pipeline.specs import Destination, Quantization
-from ggufkit.pipeline.target import Target
-from ggufkit.quantize.plan.file_plan import refuse_requantizing, report_fallbacks
+from ggufkit.pipeline.specs import Quantization
 from ggufkit.quantize.plan.mixes import is_quantizable
 from ggufkit.quantize.plan.overrides import Overrides, parse_key_overrides, parse_type_rule
 from ggufkit.quantize.plan.presets import find_tensor_type
@@ -62,23 +60,26 @@ def plan_quantize(job: QuantizeJob, reporter: Reporter) -> QuantizePlan:
     if destination.keep_split:
         destination = replace(destination, split=kept_split(part, reporter))
     require_splittable(part, destination.split)
-    if own_type := targets[0].met_as_stored(part, overrides, destination.split):
-        reporter.note("The model meets the target as it is, so it is neither calibrated nor quantized.")
-        targets, corpus, overrides = [own_type], None, Overrides(keys=keys)
-
-    weighted = bool(imatrix or corpus)
-    outputs = [_plan_output(part, target, overrides, weighted, destination, reporter) for target in targets]
-    report_fallbacks([output.plan for output in outputs if not output.target.has_size], reporter)
+    outputs = plan_outputs(part, targets, overrides, bool(imatrix or corpus), destination, reporter)
+    if all(output.target.skips_calibration for output in outputs):
+        corpus = None
     rules = _rules_output(user_path(options.save_plan), outputs[0]) if options.save_plan else None
-    uses_gptq, measures = targets[0].uses_gptq, targets[0].measures
+    uses_gptq, measures = targets[0].uses_gptq, any(output.target.measures for output in outputs)
     data = None
     if corpus:
         data = calibration_data(corpus, part, parts.get(MMPROJ), scheduler, whole_shipped_text=uses_gptq)
         data = with_draft(data, parts.get(MTP))
     plan = QuantizePlan(job, part, content, outputs, keys, imatrix, data, measures, scheduler, rules)
+    _require_reachable(plan)
     if MMPROJ in job.source.parts.declined or (is_gguf(part.files[0]) and not options.mmproj_type):
         parts.pop(MMPROJ, None)  # it was opened only to encode images
     return replace(plan, others=plan_other_parts(plan, parts, for_draft, reporter))
+
+
+def _require_reachable(plan: QuantizePlan) -> None:
+    for job in plan.outputs:
+        if plan.data and (limit := job.target.size_for(job.part)):
+            limit.require_reachable(plan.with_provenance(job.plan, plan.data.empty_imatrix, 0))
 
 
 def _checked(
@@ -102,24 +103,6 @@ def _checked(
         raise GgufkitError(f"{option} {patterns} leaves no entry of the importance matrix.")
     keys = parse_key_overrides(options.override_kv, part.metadata)
     return check_before_writing(part, job.source.vocabulary, keys, reporter), keys
-
-
-def _plan_output(
-    part: Model, target: Target, overrides: Overrides, weighted: bool, where: Destination, reporter: Reporter
-) -> OutputJob:
-    has_imatrix = weighted or target.preset.needs_imatrix
-    plan = replace(plan_part(part, target.preset, overrides, has_imatrix, reporter), split=where.split)
-    if target.has_size:
-        refuse_requantizing([choice.source for choice in plan.choices if choice.is_free], overrides)
-    if target.preset.is_quantized:
-        plan = plan.with_keys({EFFORT_KEY: string(target.effort)} | overrides.keys)
-    plan, label = target.labelled(part, plan)
-    plan = plan.with_keys(overrides.keys)
-    require_room_for_keys(plan.layout)
-    output = output_of(part, label, where)
-    if not target.has_size:  # else the shards are not known yet
-        report_split(plan.layout, output, reporter)
-    return OutputJob(part, target, plan, output)
 
 
 def _read_overrides(options: Quantization, reporter: Reporter) -> Overrides:

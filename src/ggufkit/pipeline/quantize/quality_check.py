@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Literal
 
 import numpy as np
@@ -17,7 +17,7 @@ from ggufkit.engine.network import Network
 from ggufkit.engine.spans import spans_of
 from ggufkit.evaluate.divergence import comparison_footprint
 from ggufkit.evaluate.logits import Doubles
-from ggufkit.evaluate.paired import is_clearly_worse, metric_of, scorer_against
+from ggufkit.evaluate.paired import Scorer, is_clearly_worse, metric_of, scorer_against
 from ggufkit.format.model import Bytes, Floats, Model, Tensor, TensorType
 from ggufkit.format.writer import Writer
 from ggufkit.pipeline.calibration import CalibrationData, open_corpus, tokenize_corpus
@@ -55,46 +55,57 @@ class HeldOut:
         passes = replace(layers, disk=2 * layers.disk), head
         return [replace(part, each_job=part.each_job + ENCODING.each_job) for part in passes]
 
-    def seconds(self, plain: FilePlan | None, machine: Machine) -> float:
-        files, hparams = 2 if plain else 1, self.network.hparams
+    def seconds(self, baselines: Sequence[FilePlan | None], machine: Machine) -> float:
+        """For a file with each of those baselines."""
+        plain, hparams = [plan for plan in baselines if plan], self.network.hparams
+        files = len(baselines) + len(plain)
         heads = 2 * files * sum(map(len, self.chunks)) * hparams.vocab_size * hparams.hidden_size
-        coding = 2 * sum(encoding_seconds(choice.target) for choice in plain.choices) if plain else 0
+        coding = 2 * sum(encoding_seconds(choice.target) for plan in plain for choice in plan.choices)
         layers = (1 + files) * estimate_seconds(self.network, self.chunks, machine)
         return layers + heads / machine.flops() + coding / machine.ahead
 
-    def compare(
-        self,
-        file: Writer,
-        plain: FilePlan | None,
-        importance: Importance,
-        machine: Machine,
-        store: Store,
-        reporter: Reporter,
-    ) -> QualityCheck | None:
-        """`file` has all its tensors. `plain` is never written: its rows are encoded when they are read."""
-        if not self.chunks:
+
+class Checker:
+    """Checks the files of a run. The reference runs once, and so does a preset that several must beat."""
+
+    def __init__(self, held_out: HeldOut, machine: Machine, store: Store, reporter: Reporter) -> None:
+        self._held_out, self._source = held_out, held_out.network.model
+        self._machine, self._store, self._reporter = machine, store, reporter
+        self._plain_errors: dict[tuple[TensorType, ...], Doubles | None] = {}
+
+    @cached_property
+    def _score(self) -> Scorer:
+        return scorer_against(self._source, self._held_out.chunks, self._machine, self._store, self._reporter)
+
+    def _errors_of(self, plain: FilePlan, importance: Importance, pool: Executor) -> Doubles | None:
+        """It is never written: its rows are encoded when they are read."""
+        if (types := tuple(choice.type for choice in plain.choices)) not in self._plain_errors:
+            rounded = [
+                (choice.source, partial(_rounded, choice, importance.get(choice.source.name)))
+                for choice in plain.choices
+                if choice.type is not choice.source.type
+            ]
+            model = _with_values(self._source, rounded, pool)
+            self._plain_errors[types] = self._score(model, f"plain {plain.preset.name}")
+        return self._plain_errors[types]
+
+    def compare(self, file: Writer, plain: FilePlan | None, importance: Importance) -> QualityCheck | None:
+        """`file` has all its tensors. `importance` is for `plain`, and is the same at every call."""
+        source, held_out, reporter = self._source, self._held_out, self._reporter
+        if not held_out.chunks:
             return None
-        source = self.network.model
-        score = scorer_against(source, self.chunks, machine, store, reporter)
-        with ThreadPoolExecutor(machine.ahead) as pool:
+        with ThreadPoolExecutor(self._machine.ahead) as pool:
             written = [(tensor := file.written(name), tensor.values) for name in source.tensors]
-            ours, theirs = score(_with_values(source, written, pool), "the new file"), None
-            if plain:
-                rounded = [
-                    (choice.source, partial(_rounded, choice, importance.get(choice.source.name)))
-                    for choice in plain.choices
-                    if choice.type is not choice.source.type
-                ]
-                theirs = score(_with_values(source, rounded, pool), f"plain {plain.preset.name}")
-        store.clear()
+            ours = self._score(_with_values(source, written, pool), "the new file")
+            theirs = self._errors_of(plain, importance, pool) if plain else None
         check = QualityCheck(
             metric=metric_of(source),
             measured=_mean(ours),
             preset=plain.preset.name if plain else None,
             plain=_mean(theirs),
             delivered="preset" if is_clearly_worse(ours, theirs) else "measured",
-            chunks=len(self.chunks),
-            text="held-back images" if source.purpose == "projector" else self.text,
+            chunks=len(held_out.chunks),
+            text="held-back images" if source.purpose == "projector" else held_out.text,
         )
         if check.measured is None and check.delivered == "measured":
             raise BrokenModelError(

@@ -1,0 +1,142 @@
+"""The passes over the text that all outputs of a measured run share. Each is made once, when it is needed."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from ggufkit.engine.batch import Chunks
+from ggufkit.engine.machine import Machine
+from ggufkit.format.digest import ContentDigest
+from ggufkit.format.model import Floats, Tensor
+from ggufkit.imatrix.collect import collect
+from ggufkit.imatrix.coverage import report_coverage, report_idle_layers
+from ggufkit.imatrix.statistics import Entry
+from ggufkit.pipeline.calibration import CalibrationData
+from ggufkit.pipeline.quantize.job import QuantizePlan
+from ggufkit.pipeline.quantize.quality_check import Checker, HeldOut, hold_out
+from ggufkit.pipeline.scheduler import existing_folder
+from ggufkit.pipeline.working_data import numerics_of
+from ggufkit.quantize.plan.allocation import Option, measure_options
+from ggufkit.quantize.sensitivity import Measurements, measure_sensitivities, sample_and_rest
+from ggufkit.quantize.writing import JOB_WEIGHTS, Importance
+from ggufkit.runtime.progress import Reporter
+from ggufkit.storage.cache import cache_key, read_cache, write_cache
+from ggufkit.storage.store import Store
+
+
+@dataclass(frozen=True)
+class Passes:
+    """What a run measures, and on which of the text."""
+
+    all_data: CalibrationData
+    held_out: HeldOut
+    data: CalibrationData  # what is not held out
+    sample: Chunks  # of `data`, for the backward pass
+    rest: Chunks
+    uses_gptq: bool
+    chooses_types: bool
+    cache: Path | None
+
+    @classmethod
+    def of(cls, plan: QuantizePlan) -> Self:
+        assert plan.data, "a target that measures implies calibration"
+        (held_out, data), target = hold_out(plan.data), plan.outputs[0].target
+        sample, rest = sample_and_rest(data.chunks)
+        cache = existing_folder(folder) if (folder := plan.job.options.cache_dir) else None
+        return cls(plan.data, held_out, data, sample, rest, target.uses_gptq, target.has_size, cache)
+
+    @property
+    def needs_hessians(self) -> bool:
+        return self.uses_gptq or bool(self.cache)  # a cache serves any effort and size
+
+
+@dataclass
+class Shared:
+    """The results of those passes."""
+
+    passes: Passes
+    machine: Machine
+    store: Store
+    reporter: Reporter
+    _options: dict[tuple[str, ...], list[list[Option]]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.network = self.passes.data.network
+        # A saved step could be taken up for another model, so a resumed run starts the check again.
+        self._unsaved = replace(self.store.part("check"), save=lambda: None)
+        self._unsaved.clear()
+        self.checker = Checker(self.passes.held_out, self.machine, self._unsaved, self.reporter)
+        self.measurements = self._measure()
+        report_idle_layers(self.network, self.reporter)
+
+    def _measure(self) -> Measurements:
+        """The backward pass, or its results from the cache."""
+        network, passes, machine, reporter = self.network, self.passes, self.machine, self.reporter
+        sample, cached = passes.sample, None
+        if passes.cache:
+            content = ContentDigest(network.model, JOB_WEIGHTS).digest(machine.threads)
+            key = cache_key([repr((sample, numerics_of(machine))).encode(), content])
+            if arrays := read_cache(cached := passes.cache / f"sensitivities-{key}"):
+                reporter.note(f"The model's sensitivities are read from {cached}, which shortens that.")
+                return Measurements(arrays)
+        allocates = passes.chooses_types or bool(cached)
+        work = self.store.part(f"measuring {allocates}")
+        arrays = measure_sensitivities(
+            network, sample, machine, work, reporter, hessians=passes.needs_hessians, for_allocation=allocates
+        )
+        if cached:
+            write_cache(arrays, cached)
+        return Measurements(arrays)
+
+    def options_for(self, tensors: list[Tensor]) -> list[list[Option]]:
+        """What each type would cost each of the tensors."""
+        if (names := tuple(tensor.name for tensor in tensors)) not in self._options:
+            found = self.measurements
+            share_left = found.hessians.share_left if self.passes.uses_gptq else lambda name: 1.0
+            with self.machine.workers(self.machine.threads) as pool:
+                self._options[names] = measure_options(
+                    tensors, found.sensitivities, share_left, pool, self.reporter
+                )
+        return self._options[names]
+
+    @cached_property
+    def importance(self) -> Importance:
+        """For the plain encoders, which at best effort take only the tensors that GPTQ leaves."""
+        sensitivities, rest = self.measurements.sensitivities, self.passes.rest
+        importance = {name: found.importance() for name, found in sensitivities.items()}
+        if self.passes.uses_gptq:
+            return importance
+        # Gradients know which tokens matter, and the imatrix has seen all of the text.
+        entries = {name: Entry(found.squares, found.counts) for name, found in sensitivities.items()}
+        if rest:
+            more = collect(self.network, rest, self.machine, self.store.part("rest"), False, self.reporter)
+            entries |= {name: entries[name].plus(more[name]) for name in more.keys() & entries.keys()}
+        report_coverage({name: entry.counts for name, entry in entries.items()}, self.reporter)
+        for name in (name for name, found in sensitivities.items() if found.counts.any()):
+            importance[name] = _blend(importance[name], entries[name].means())
+        return importance
+
+    @property
+    def sample_imatrix(self) -> Importance:
+        """What `--calibrate` gives the encoders, from the backward pass's chunks. No gradient enters it."""
+        return {
+            name: Entry(found.squares, found.counts).means()
+            for name, found in self.measurements.sensitivities.items()
+            if name in self.network.layer_matrices and found.counts.any()
+        }
+
+    @cached_property
+    def whole_imatrix(self) -> Importance:
+        """The same from all of the text, for a preset that replaces a measured file."""
+        chunks, store = self.passes.all_data.chunks, self._unsaved.part("preset")
+        entries = collect(self.network, chunks, self.machine, store, False, self.reporter)
+        store.clear()
+        return {name: entry.means() for name, entry in entries.items()}
+
+
+def _blend(*importances: Floats) -> Floats:
+    shares = [values / values.sum(axis=1, keepdims=True).clip(min=1e-30) for values in importances]
+    return np.asarray(np.sum(shares, axis=0), np.float32)
