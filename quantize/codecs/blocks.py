@@ -14,7 +14,7 @@ import numpy as np
 from ggufkit.format.model import Bytes, Floats, TensorType
 from ggufkit.quantize.codecs.codec import Codec, QuantizedTensor
 from ggufkit.quantize.codecs.floats import cast
-from ggufkit.quantize.codecs.kernels import LANES
+from ggufkit.simd import LANES
 
 # A column that calibration never excited may still matter on other text.
 _LEAST_IMPORTANCE = 1e-6

@@ -9,9 +9,10 @@ import numpy as np
 
 from ggufkit.format.model import Bytes, Floats
 from ggufkit.quantize.codecs.blocks import BlockCodec, Blocks, Sweep, Weighting
-from ggufkit.quantize.codecs.kernels import HALF_MAX, LANES
+from ggufkit.quantize.codecs.kernels import HALF_MAX
 from ggufkit.quantize.codecs.layouts import Parts, ScalarFields
 from ggufkit.quantize.codecs.wide_search import Attempt, refit_non_gaussian
+from ggufkit.simd import LANES
 
 # In place of a scale limit, for blocks without sub-blocks: the step is a float16, or a power of two.
 FLOAT16, POWER_OF_TWO = 0, -1

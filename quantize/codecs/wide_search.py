@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ggufkit.format.model import Floats
 from ggufkit.quantize.codecs.blocks import Weighting
-from ggufkit.quantize.codecs.kernels import LANES
+from ggufkit.simd import LANES
 
 _BATCH_WEIGHTS = 1 << 16  # small, because a wide search holds its rows in many forms
 

@@ -13,9 +13,9 @@ import numpy as np
 from ggufkit.format.model import Bytes, Floats, TensorType
 from ggufkit.quantize.codecs.blocks import Sweep, by_column
 from ggufkit.quantize.codecs.codec import QuantizedTensor
-from ggufkit.quantize.codecs.kernels import LANES
 from ggufkit.quantize.codecs.registry import BLOCK_CODECS
 from ggufkit.quantize.gptq.factors import Factor
+from ggufkit.simd import LANES
 
 _PANEL = 128  # GPTQ's lazy batch: the codec feeds errors back within it, and a matrix product beyond it
 _GPTQ_JOB_ROWS = 128

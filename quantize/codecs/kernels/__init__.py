@@ -1,6 +1,5 @@
 """The Numba code, and the constants that it shares with its callers. Its modules all import Numba."""
 
-LANES = 16  # the rows that a kernel takes at once, one in each lane of a vector
 RUN = 8  # the weights of a codebook type whose signs are stored together, and its longest entry
 HALF_MAX = 65504.0  # the largest float16
 HALF_LEAST = 2.0**-24  # the smallest positive one

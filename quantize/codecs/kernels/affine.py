@@ -3,11 +3,11 @@
 import numpy as np
 
 from ggufkit.format.model import Floats
-from ggufkit.quantize.codecs.kernels import LANES
-from ggufkit.quantize.codecs.kernels.jit import helper, kernel
-from ggufkit.quantize.codecs.kernels.lanes import Lanes, load, maximum, minimum, rint, splat, store, where
 from ggufkit.quantize.codecs.kernels.scales import change_d, given_or, storable, to_d, to_half
 from ggufkit.quantize.codecs.kernels.tiles import clamp, load_tile, reciprocal
+from ggufkit.simd import LANES
+from ggufkit.simd.jit import helper, kernel
+from ggufkit.simd.lanes import Lanes, load, maximum, minimum, rint, splat, store, where
 
 
 @helper

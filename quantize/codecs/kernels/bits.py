@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufkit.quantize.codecs.kernels.jit import kernel
+from ggufkit.simd.jit import kernel
 
 
 @kernel

@@ -5,9 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ggufkit.format.model import Floats
-from ggufkit.quantize.codecs.kernels import LANES, RUN
-from ggufkit.quantize.codecs.kernels.jit import helper, kernel
-from ggufkit.quantize.codecs.kernels.lanes import (
+from ggufkit.quantize.codecs.kernels import RUN
+from ggufkit.quantize.codecs.kernels.nearest_entry import WORKING_FLOATS, EntryIndex, nearest_entry
+from ggufkit.quantize.codecs.kernels.tiles import clamp, fed_back
+from ggufkit.simd import LANES
+from ggufkit.simd.jit import helper, kernel
+from ggufkit.simd.lanes import (
     Lanes,
     load,
     magnitude,
@@ -17,8 +20,6 @@ from ggufkit.quantize.codecs.kernels.lanes import (
     store,
     where,
 )
-from ggufkit.quantize.codecs.kernels.nearest_entry import WORKING_FLOATS, EntryIndex, nearest_entry
-from ggufkit.quantize.codecs.kernels.tiles import clamp, fed_back
 
 
 class Search(NamedTuple):

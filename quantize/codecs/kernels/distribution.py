@@ -3,9 +3,9 @@
 import numpy as np
 
 from ggufkit.format.model import Bytes, Floats
-from ggufkit.quantize.codecs.kernels import LANES
-from ggufkit.quantize.codecs.kernels.jit import helper, kernel
-from ggufkit.quantize.codecs.kernels.lanes import Lanes, load, splat, store, where
+from ggufkit.simd import LANES
+from ggufkit.simd.jit import helper, kernel
+from ggufkit.simd.lanes import Lanes, load, splat, store, where
 
 _MOST_CORRELATION = 0.3  # between neighbours, which any offset of a row or of its sub-blocks gives
 _LEAST_KURTOSIS = 2.2  # a normal distribution has 3, a uniform one 1.8, and a constant 1

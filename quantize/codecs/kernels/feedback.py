@@ -7,11 +7,11 @@ So columns are rounded from the last to the first, each toward its weight plus t
 import numpy as np
 
 from ggufkit.format.model import Floats
-from ggufkit.quantize.codecs.kernels import LANES
-from ggufkit.quantize.codecs.kernels.jit import helper, kernel
-from ggufkit.quantize.codecs.kernels.lanes import Lanes, load, maximum, minimum, rint, splat, store, where
 from ggufkit.quantize.codecs.kernels.scales import storable
 from ggufkit.quantize.codecs.kernels.tiles import clamp, fed_back, nearest_level, reciprocal
+from ggufkit.simd import LANES
+from ggufkit.simd.jit import helper, kernel
+from ggufkit.simd.lanes import Lanes, load, maximum, minimum, rint, splat, store, where
 
 
 @helper

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufkit.format.model import Floats
-from ggufkit.quantize.codecs.kernels import LANES
-from ggufkit.quantize.codecs.kernels.jit import helper
-from ggufkit.quantize.codecs.kernels.lanes import Lanes, load, minimum, splat, store, tag_of, tagged, where
+from ggufkit.simd import LANES
+from ggufkit.simd.jit import helper
+from ggufkit.simd.lanes import Lanes, load, minimum, splat, store, tag_of, tagged, where
 
 _UNROLLED = 4
 _PATTERNS = 81

@@ -3,10 +3,10 @@
 import numpy as np
 
 from ggufkit.format.model import Bytes, Floats
-from ggufkit.quantize.codecs.kernels import LANES
-from ggufkit.quantize.codecs.kernels.jit import kernel
-from ggufkit.quantize.codecs.kernels.lanes import load, rint, splat, store
 from ggufkit.quantize.codecs.kernels.tiles import clamp, nearest_level, reciprocal
+from ggufkit.simd import LANES
+from ggufkit.simd.jit import kernel
+from ggufkit.simd.lanes import load, rint, splat, store
 
 
 @kernel

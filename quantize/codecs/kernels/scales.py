@@ -2,8 +2,9 @@
 
 from ggufkit.format.model import Floats
 from ggufkit.quantize.codecs.kernels import HALF_LEAST, HALF_MAX
-from ggufkit.quantize.codecs.kernels.jit import helper
-from ggufkit.quantize.codecs.kernels.lanes import (
+from ggufkit.quantize.codecs.kernels.tiles import clamp, reciprocal
+from ggufkit.simd.jit import helper
+from ggufkit.simd.lanes import (
     Lanes,
     load,
     magnitude,
@@ -13,7 +14,6 @@ from ggufkit.quantize.codecs.kernels.lanes import (
     store,
     where,
 )
-from ggufkit.quantize.codecs.kernels.tiles import clamp, reciprocal
 
 _HALF_LEAST_NORMAL = 2.0**-14
 

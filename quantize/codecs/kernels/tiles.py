@@ -7,9 +7,9 @@ Every sum and maximum then runs down a lane, and all lanes share each column's i
 import numpy as np
 
 from ggufkit.format.model import Floats
-from ggufkit.quantize.codecs.kernels import LANES
-from ggufkit.quantize.codecs.kernels.jit import helper
-from ggufkit.quantize.codecs.kernels.lanes import Lanes, load, magnitude, maximum, minimum, where
+from ggufkit.simd import LANES
+from ggufkit.simd.jit import helper
+from ggufkit.simd.lanes import Lanes, load, magnitude, maximum, minimum, where
 
 # No type can store more, and squares of this much still fit in float32.
 _WEIGHT_LIMIT = np.float32(1e9)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -11,15 +12,19 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
 _BARE = _OPTIONS | {"_nrt": False}  # helpers allocate nothing, so their arrays need no reference counts
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-_DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:12]
+
+
+@cache
+def _digest(folder: Path) -> str:
+    sources = [path for each in (Path(__file__).parent, folder) for path in sorted(each.glob("*.py"))]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
 
 
 def kernel(function: Function) -> Function:
     """A function that Python calls. It is compiled on first use and cached on disk."""
     # Numba's cache notices edits to the kernel's own file only, not to helpers in other files.
-    # It names its entries after the function, so the name carries a digest of them all.
-    function.__qualname__ += f"_{_DIGEST}"
+    # It names its entries after the function, so the name carries a digest of its folder and this one.
+    function.__qualname__ += f"_{_digest(Path(function.__code__.co_filename).parent)}"
     try:
         return cast(Function, njit(cache=True, **_OPTIONS)(function))
     except RuntimeError:  # neither the package's folder nor the user's cache can be written

@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-from ggufkit.quantize.codecs.kernels import LANES
+from ggufkit.simd import LANES
 
 Lanes: TypeAlias = Any  # these values exist only in compiled code
 
@@ -28,13 +28,13 @@ class _VectorType(types.Type):  # type: ignore[misc]
     pass
 
 
-_lanes, _mask = _VectorType("Lanes"), _VectorType("LaneMask")
+lanes_type, _mask = _VectorType("Lanes"), _VectorType("LaneMask")
 
 
 @register_model(_VectorType)
 class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, kind: Any) -> None:
-        super().__init__(manager, kind, _FLOATS if kind == _lanes else _FLAGS)
+        super().__init__(manager, kind, _FLOATS if kind == lanes_type else _FLAGS)
 
 
 def _repeated(builder: Any, number: Any, vector: Any) -> Any:
@@ -48,7 +48,7 @@ def _as_vector(context: Any, builder: Any, value: Any, kind: Any) -> Any:
     return _repeated(builder, context.cast(builder, value, kind, types.float32), _FLOATS)
 
 
-def _operation(emit: Callable[..., Any], arity: int, result: Any = _lanes) -> Any:
+def _operation(emit: Callable[..., Any], arity: int, result: Any = lanes_type) -> Any:
     """A compiled function of `arity` vectors or numbers, whose body is `emit(builder, *vectors)`."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -65,7 +65,7 @@ def _operation(emit: Callable[..., Any], arity: int, result: Any = _lanes) -> An
 
 def _define_operator(symbol: Any, operation: Any) -> None:
     def choose(a, b):  # type: ignore[no-untyped-def]  # Numba wants the signature of the lambda
-        return (lambda a, b: operation(a, b)) if _lanes in (a, b) else None
+        return (lambda a, b: operation(a, b)) if lanes_type in (a, b) else None
 
     overload(symbol, jit_options={"forceinline": True})(choose)
 
@@ -101,7 +101,7 @@ def _put_tag(typing: Any, vector: Any, tag: Any) -> Any:
         high = builder.and_(builder.bitcast(values[0], _INTEGERS), _INTEGERS([~_TAG] * LANES))
         return builder.bitcast(builder.or_(high, _repeated(builder, values[1], _INTEGERS)), _FLOATS)
 
-    return _lanes(_lanes, types.int32), generate
+    return lanes_type(lanes_type, types.int32), generate
 
 
 def _get_tag(builder: Any, a: Any) -> Any:
@@ -120,6 +120,7 @@ minimum = _operation(lambda builder, a, b: builder.select(builder.fcmp_ordered("
 maximum = _operation(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b), 2)
 magnitude = _llvm_function("llvm.fabs")
 rint = _llvm_function("llvm.rint")
+square_root = _llvm_function("llvm.sqrt")
 power_of_two_below = _operation(_keep_exponent, 1)
 tagged = intrinsic(_put_tag)
 tag_of = _operation(_get_tag, 1)
@@ -136,9 +137,8 @@ def _type_load(typing: Any, array: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.load(_address(context, builder, signature, values, _FLOATS), align=4, typ=_FLOATS)
 
-    return (
-        (_lanes(array, types.intp), generate) if (array.dtype, array.layout) == (types.float32, "C") else None
-    )
+    fits = array.dtype == types.float32 and array.layout == "C"
+    return (lanes_type(array, types.intp), generate) if fits else None
 
 
 def _type_store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
@@ -151,7 +151,7 @@ def _type_store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
         builder.store(data, _address(context, builder, signature, values, data.type), align=1)
 
     fits = array.dtype in (types.float32, types.uint8) and array.layout == "C"
-    return (types.void(array, types.intp, _lanes), generate) if fits else None
+    return (types.void(array, types.intp, lanes_type), generate) if fits else None
 
 
 load = intrinsic(_type_load)

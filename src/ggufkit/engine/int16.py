@@ -1,0 +1,107 @@
+"""Matmuls in int16, of which AVX2 does twice as many products at once as of float32.
+
+Each row has a scale for each block of columns. A block's products are summed exactly, in int32, and the
+blocks in float32 and in order. So a row's result depends neither on other rows nor on the threads.
+"""
+
+import math
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ggufkit.format.model import Floats
+from ggufkit.simd import LANES
+
+_LONGEST_BLOCK = 256  # a panel's block from each side then fits in the L1 cache
+_CACHE_LINE = 64
+_LEAST_SHARE = 1 << 24  # products that are worth waking a thread for
+
+
+@dataclass(frozen=True)
+class Int16Matrix:
+    """In panels of 16 rows, in the order that the kernel reads them. It can be either side of a matmul."""
+
+    shape: tuple[int, int]
+    values: NDArray[np.int32]  # [blocks, panels, pairs of columns, rows of a panel]
+    scales: Floats  # [blocks × panels × rows of a panel]
+
+    @classmethod
+    def of(cls, matrix: Tensor) -> Self:
+        """A transposed view or a slice is read in place."""
+        packed = cls._empty(*matrix.shape)
+        packed._fill(matrix, 0, 0)
+        return packed
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + self.scales.nbytes
+
+    def matmul(self, other: "Int16Matrix") -> Tensor:
+        """self · otherᵀ as float32. A NaN or an infinity makes NaN of all that its row is part of."""
+        from ggufkit.engine.kernels.product import multiply  # imports Numba
+
+        if self.shape[1] != other.shape[1]:
+            raise ValueError(f"Rows of {self.shape[1]} and {other.shape[1]} values cannot be multiplied.")
+        panels = other.values.shape[1]
+        out = _aligned((self.values.shape[1] * LANES, panels * LANES), np.float32)
+
+        def work(first: int, stop: int) -> None:
+            multiply(self.values, self.scales, other.values, other.scales, first, stop, out)
+
+        _in_shares(work, panels, out.size * self.shape[1] // _LEAST_SHARE)
+        return torch.from_numpy(out[: self.shape[0], : other.shape[0]]).contiguous()
+
+    @classmethod
+    def _empty(cls, rows: int, columns: int) -> Self:
+        blocks, panels = math.ceil(columns / _LONGEST_BLOCK), math.ceil(rows / LANES)
+        pairs = math.ceil(columns / (blocks * LANES)) * LANES // 2
+        values = _aligned((blocks, panels, pairs, LANES), np.int32)
+        return cls((rows, columns), values, np.empty(blocks * panels * LANES, np.float32))
+
+    def _fill(self, part: Tensor, panel: int, block: int) -> None:
+        from ggufkit.engine.kernels.packing import pack  # imports Numba
+
+        if not part.numel():
+            return
+        part = part.detach().float()
+        part = part if 1 in part.stride() else part.contiguous()
+        (rows, columns), strides = part.shape, part.stride()
+        flat = part.as_strided([(rows - 1) * strides[0] + (columns - 1) * strides[1] + 1], [1]).numpy()
+        tile = _aligned((2 * self.values.shape[2] * LANES,), np.float32)
+        pack(flat, (rows, columns), (strides[0], strides[1]), (panel, block), self.values, self.scales, tile)
+
+
+def matmul(x: Tensor, weight: Int16Matrix) -> Tensor:
+    """x · weightᵀ as float32."""
+    return Int16Matrix.of(x).matmul(weight)
+
+
+def _aligned(shape: tuple[int, ...], kind: type[np.int32 | np.float32]) -> NDArray[Any]:
+    """A vector that straddles two cache lines takes two loads."""
+    whole = np.empty(math.prod(shape) + _CACHE_LINE // 4, kind)
+    start = -whole.ctypes.data % _CACHE_LINE // 4
+    return whole[start : start + math.prod(shape)].reshape(shape)
+
+
+@cache
+def _helpers(process: int) -> ThreadPoolExecutor:
+    """A forked process has none of its parent's threads, so each has its own."""
+    return ThreadPoolExecutor(os.cpu_count())
+
+
+def _in_shares(work: Callable[[int, int], None], count: int, most_shares: int) -> None:
+    """A worker has several of torch's threads when there are fewer batches than cores."""
+    shares = max(1, min(torch.get_num_threads(), most_shares))
+    edges = [count * share // shares for share in range(shares + 1)]
+    others = [_helpers(os.getpid()).submit(work, *edges[share : share + 2]) for share in range(1, shares)]
+    work(*edges[:2])
+    for other in others:
+        other.result()

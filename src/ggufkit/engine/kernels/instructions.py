@@ -1,0 +1,119 @@
+"""The vector instructions of the int16 matmul, which LLVM would not find from plain loops.
+
+Values come in pairs: an int32 holds the int16 values of two neighbouring columns.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from ggufkit.simd import LANES
+from ggufkit.simd.lanes import lanes_type
+
+_WIDTH = 8  # of an AVX2 register, in int32 or float32 values
+_INT = ir.IntType(32)
+_PAIRS, _SHORTS = ir.VectorType(_INT, _WIDTH), ir.VectorType(ir.IntType(16), 2 * _WIDTH)
+_FLOATS = ir.VectorType(ir.FloatType(), _WIDTH)
+_INTERLEAVED = 0, 8, 1, 9, 4, 12, 5, 13  # as vunpcklps takes them from two registers
+
+
+def _shuffle(builder: Any, a: Any, b: Any, places: Any) -> Any:
+    return builder.shuffle_vector(a, b, ir.VectorType(_INT, len(places))(list(places)))
+
+
+def _start(context: Any, builder: Any, signature: Any, values: Any, argument: int) -> Any:
+    """The address in that argument, an array, of the flat position that the next one gives."""
+    array = context.make_array(signature.args[argument])(context, builder, values[argument])
+    return builder.gep(array.data, [values[argument + 1]])
+
+
+def _at(builder: Any, start: Any, offset: Any, kind: Any) -> Any:
+    offset = cgutils.intp_t(offset) if isinstance(offset, int) else offset
+    return builder.bitcast(builder.gep(start, [offset]), kind.as_pointer())
+
+
+def _load(builder: Any, start: Any, offset: Any, kind: Any) -> Any:
+    return builder.load(_at(builder, start, offset, kind), align=4, typ=kind)
+
+
+def _dot_pairs(context: Any, builder: Any, a: Any, b: Any) -> Any:
+    """vpmaddwd. The second form is for a Numba that was told to compile for another processor."""
+    a, b = builder.bitcast(a, _SHORTS), builder.bitcast(b, _SHORTS)
+    if "+avx2" in context.codegen().magic_tuple()[-1]:
+        kind = ir.FunctionType(_PAIRS, [_SHORTS, _SHORTS])
+        return builder.call(
+            cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx2.pmadd.wd"), [a, b]
+        )
+    products = builder.mul(*(builder.sext(x, ir.VectorType(_INT, 2 * _WIDTH)) for x in (a, b)))
+    return builder.add(*(_shuffle(builder, products, products, range(n, 2 * _WIDTH, 2)) for n in (0, 1)))
+
+
+def dot_rows(rows: int) -> Any:
+    """A function that gives the dot products of so many rows of one panel with all rows of another."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        left, right = (_start(context, builder, signature, values, argument) for argument in (0, 2))
+        sums = [[cgutils.alloca_once_value(builder, _PAIRS(None)) for _ in range(2)] for _ in range(rows)]
+        with cgutils.for_range(builder, values[4]) as loop:
+            offset = builder.mul(loop.index, cgutils.intp_t(LANES))
+            ours, theirs = builder.gep(left, [offset]), builder.gep(right, [offset])
+            halves = [_load(builder, theirs, first, _PAIRS) for first in (0, _WIDTH)]
+            for row in range(rows):
+                pair = builder.insert_element(_PAIRS(ir.Undefined), _load(builder, ours, row, _INT), _INT(0))
+                pair = _shuffle(builder, pair, pair, [0] * _WIDTH)
+                for total, half in zip(sums[row], halves, strict=True):
+                    product = _dot_pairs(context, builder, pair, half)
+                    builder.store(builder.add(builder.load(total), product), total)
+        floats = [[builder.sitofp(builder.load(total), _FLOATS) for total in row] for row in sums]
+        joined = [_shuffle(builder, low, high, range(LANES)) for low, high in floats]
+        return context.make_tuple(builder, signature.return_type, joined)
+
+    def typer(typing: Any, left: Any, left_index: Any, right: Any, right_index: Any, pairs: Any) -> Any:
+        return types.UniTuple(lanes_type, rows)(left, types.intp, right, types.intp, types.intp), generate
+
+    return intrinsic(typer)
+
+
+def _type_store_pairs(typing: Any, array: Any, index: Any, first: Any, second: Any) -> Any:
+    """Rounds two vectors to int16, and puts them as 16 pairs at flat position `index` of an int32 array."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        # Adding 1.5 × 2²³ leaves the nearest integer in the low bits, and unlike a cast is defined for NaN.
+        integers = ir.VectorType(_INT, LANES)
+        low, high = (
+            builder.bitcast(builder.fadd(x, x.type([1.5 * 2**23] * LANES)), integers) for x in values[2:]
+        )
+        low, high = builder.and_(low, integers([0xFFFF] * LANES)), builder.shl(high, integers([16] * LANES))
+        place = _at(builder, _start(context, builder, signature, values, 0), 0, integers)
+        builder.store(builder.or_(low, high), place, align=4)
+
+    return types.void(array, types.intp, lanes_type, lanes_type), generate
+
+
+def _type_transpose(typing: Any, source: Any, index: Any, tile: Any, tile_index: Any, stride: Any) -> Any:
+    """Copies 8 columns of 8 rows, which are `stride` apart, to 8 lanes of 8 vectors in the tile."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        first, target = (_start(context, builder, signature, values, argument) for argument in (0, 2))
+        quarter = ir.VectorType(ir.FloatType(), 4)
+        starts = [builder.gep(first, [builder.mul(values[4], cgutils.intp_t(row))]) for row in range(_WIDTH)]
+        for column in (0, 4):  # shuffles are fast within the halves of a register, so loads fill those
+            parts = [_load(builder, start, column, quarter) for start in starts]
+            rows = [_shuffle(builder, parts[row], parts[row + 4], range(_WIDTH)) for row in range(4)]
+            for _ in range(2):
+                rows = [
+                    _shuffle(builder, rows[row], rows[row + 2], [n + shift for n in _INTERLEAVED])
+                    for row in (0, 1)
+                    for shift in (0, 2)
+                ]
+            for offset, vector in enumerate(rows):
+                builder.store(vector, _at(builder, target, (column + offset) * LANES, _FLOATS), align=4)
+
+    return types.void(source, types.intp, tile, types.intp, types.intp), generate
+
+
+store_pairs = intrinsic(_type_store_pairs)
+transpose_8x8 = intrinsic(_type_transpose)
