@@ -12,6 +12,7 @@ from ggufkit.engine.footprint import (
     imatrix_bytes,
     kept_states_per_token,
     largest_batch,
+    matrix_type,
     outputs_per_token,
     scores_per_token,
 )
@@ -66,7 +67,8 @@ def backward_footprints(network: Network, chunks: Chunks, device: Device, hessia
 
     def step_bytes(step: Sequence[TensorInfo]) -> int:
         largest = max(tensor.weight_count // network.experts(tensor.name) for tensor in step)
-        # A float32 matrix is its own transpose. Other types get a copy, in int8 or in float32.
+        # A float32 matrix is its own transpose, and an int16 one takes as much with its transpose.
+        # Other types get a copy, in int8 or in float32.
         copy = 1 if device.has_int8 else FLOAT * (size != FLOAT)
         weights = _weights(step) * (size + copy) + FLOAT * largest * device.has_int8
         inputs = sum(t.row_length * network.experts_used(t.name) for t in step)
@@ -128,7 +130,8 @@ def gptq_footprint(network: Network, chunks: Chunks, device: Device, file_size: 
         return sums(t) + factors + _BLOCK_COPIES * block * t.row_length
 
     def step_bytes(stage: Stage) -> int:
-        weights, tensors = 2 * _weights(stage.matrices) * device.low_precision.itemsize, network.model.tensors
+        weights = 2 * sum(t.weight_count * matrix_type(network, t, device).itemsize for t in stage.matrices)
+        tensors = network.model.tensors
         rounded = max(rounding(tensors[name], len(group)) for group in stage.groups for name in group)
         return max(weights + FLOAT * max(map(summing, stage.matrices)), FLOAT * rounded)
 

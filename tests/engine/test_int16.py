@@ -1,11 +1,22 @@
 """The int16 matmul, against torch's in float64."""
 
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
 import pytest
 import torch
 
-from ggufkit.engine import int16
+from ggufkit.engine import cpu, device, int16
 from ggufkit.engine.cpu import all_threads
 from ggufkit.engine.int16 import Int16Matrix
+from ggufkit.engine.machine import Machine
+from ggufkit.engine.runner import Runner
+from ggufkit.families import network_of
+from ggufkit.format.reader import read_model
+from ggufkit.quantize.gptq.outer_products import OuterProducts
+from ggufkit.quantize.sensitivity import Measurements, measure_sensitivities
+from ggufkit.runtime.progress import Reporter
+from ggufkit.storage.store import Store
 
 
 def random(*shape):
@@ -82,3 +93,55 @@ def test_an_expert_may_get_no_tokens():
 def test_rows_of_different_lengths_are_refused():
     with pytest.raises(ValueError, match="64 and 48"):
         product(random(2, 64), random(2, 48))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_matrix_that_is_read_in_pieces_is_the_same(monkeypatch, transposed):
+    monkeypatch.setattr(int16, "_PIECE_WEIGHTS", 1)
+    weight = random(601, 300)
+    whole = weight.T if transposed else weight
+    pieces = Int16Matrix.read(weight.shape, lambda start, stop: weight[start:stop], transposed)
+    x = random(5, whole.shape[1])
+    assert torch.equal(int16.matmul(x, pieces), product(x, whole))
+
+
+@pytest.fixture
+def use_int16(monkeypatch):
+    """Float32 until it is called, and then int16 for matrices of more than so many values."""
+    for kind in ("bfloat16", "int8", "int16"):
+        monkeypatch.setattr(cpu, f"has_fast_{kind}", lambda: False)
+
+    def use(values):
+        monkeypatch.setattr(cpu, "has_fast_int16", lambda: True)
+        monkeypatch.setattr(device, "_SMALL_MATRIX", values)
+
+    return use
+
+
+def test_only_a_pass_of_low_precision_is_in_int16(tiny_gguf, use_int16):
+    network, chunks = network_of(read_model(tiny_gguf)), [list(range(40))]
+    [expected] = Runner(network, Machine(1)).outputs(chunks)
+    use_int16(0)
+    assert np.array_equal(Runner(network, Machine(1)).outputs(chunks)[0], expected)
+    [found] = Runner(network, Machine(1), low_precision=True).outputs(chunks)
+    assert 0 < np.linalg.norm(found - expected) < 2e-3 * np.linalg.norm(expected)
+
+
+def test_the_backward_pass_gives_the_sensitivities_of_float32(tiny_gguf, use_int16):
+    def measure():
+        arguments = network_of(read_model(tiny_gguf)), [list(range(40))], Machine(1), Store(), Reporter()
+        found = measure_sensitivities(*arguments, hessians=False, for_allocation=False)
+        return Measurements(found).sensitivities
+
+    expected = measure()
+    use_int16(0)
+    for name, found in measure().items():
+        assert 0 < np.abs(found.columns - expected[name].columns).sum() < 0.01 * found.columns.sum(), name
+
+
+def test_a_hessian_may_have_strips_on_both_sides_of_the_threshold(use_int16):
+    use_int16(100 * 100)
+    x = random(100, 520)
+    with ThreadPoolExecutor(1) as pool:
+        (sums := OuterProducts(pool)).add(x)
+        assert 1e-5 < row_errors(torch.from_numpy(sums.total()), x.T, x.T).max() < 5e-4

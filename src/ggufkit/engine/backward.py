@@ -89,9 +89,9 @@ class _Differentiated(Matmuls):
         def backward(gradient: Tensor) -> Tensor:
             self._record(name, expert or 0, inputs, inputs, tokens, gradient)
             if self._exact:
-                return device.matmul(gradient, weights.matrix(name, expert).T)
+                return device.matmul(gradient, weights.transposed(name, expert))
             transposed = weights.derived(
-                (name, expert), lambda: LowPrecision.of(weights.matrix(name, expert).T, device)
+                (name, expert), lambda: LowPrecision.of(weights.transposed(name, expert), device)
             )
             return LowPrecision.of(gradient, device).matmul(transposed)
 

@@ -14,11 +14,13 @@ import torch
 from torch import Tensor
 
 from ggufkit.engine import cpu
+from ggufkit.engine.int16 import Matrix
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.threads import Job, Result, in_order
 
 _OUT_OF_MEMORY = re.compile("out of memory|_ALLOC_FAILED")  # MPS and cuBLAS have no class of their own for it
+_SMALL_MATRIX = 1 << 18  # values, up to which int16 saves less time than starting Numba takes
 
 
 class Resident(StrEnum):
@@ -55,7 +57,15 @@ class Device:
     def has_int8(self) -> bool:
         return cpu.has_fast_int8()
 
-    def matmul(self, x: Tensor, weight: Tensor) -> Tensor:
+    @property
+    def has_int16(self) -> bool:
+        return cpu.has_fast_int16()
+
+    def matrix_type(self, values: int) -> torch.dtype:
+        """`low_precision`, or int16 where that is faster for a matrix of so many values."""
+        return torch.int16 if values > _SMALL_MATRIX and self.has_int16 else self.low_precision
+
+    def matmul(self, x: Tensor, weight: Matrix) -> Tensor:
         """x · weightᵀ as float32, computed in the weight's type."""
         return cpu.matmul(x, weight)
 
@@ -110,7 +120,12 @@ class Gpu(Device):
     def has_int8(self) -> bool:
         return False
 
-    def matmul(self, x: Tensor, weight: Tensor) -> Tensor:
+    @property
+    def has_int16(self) -> bool:
+        return False
+
+    def matmul(self, x: Tensor, weight: Matrix) -> Tensor:
+        assert isinstance(weight, Tensor)
         return torch.nn.functional.linear(x.to(weight.dtype), weight).float()
 
     def column_squares(self, x: Tensor) -> Tensor:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+import torch
+
 from ggufkit.engine.batch import Chunks, batched
 from ggufkit.engine.delta_rule import BLOCK
 from ggufkit.engine.device import CPU, Device
@@ -16,6 +18,7 @@ _BATCHES_IN_VRAM = 32  # a backward pass holds about four, and other programs ma
 _USEFUL_EXPERT_BYTES = 1 << 30  # a CPU gains little from holding more experts than this at once
 _LIBRARY_BUFFERS = 24 << 20  # for each thread that multiplies
 _SHARE_OF_TIME_IN_MATMULS = 0.85
+_INT16_SPEED = 1.4  # of a pass, over one in float32. Timing it would mean starting Numba
 _STATES_OF_A_SEQUENCE = 5  # a scan's old and new state, their two terms, and one block's decays
 _STATES_OF_A_BLOCK = 2  # kept for a backward pass: the state that it starts from, and its decays
 
@@ -23,6 +26,11 @@ _STATES_OF_A_BLOCK = 2  # kept for a backward pass: the state that it starts fro
 def outputs_per_token(network: Network, matrices: Iterable[TensorInfo]) -> float:
     """A token meets only some of the experts."""
     return sum(t.row_count / network.experts(t.name) * network.experts_used(t.name) for t in matrices)
+
+
+def matrix_type(network: Network, tensor: TensorInfo, device: Device) -> torch.dtype:
+    """In a pass of low precision."""
+    return device.matrix_type(tensor.weight_count // network.experts(tensor.name))
 
 
 def hidden_state_bytes(network: Network, chunks: Chunks) -> int:
@@ -115,7 +123,11 @@ def forward_footprint(network: Network, chunks: Chunks, device: Device) -> Footp
 def estimate_seconds(
     network: Network, chunks: Chunks, machine: Machine, low_precision: bool = False
 ) -> float:
-    weights = sum(t.row_length * outputs_per_token(network, [t]) for t in network.layer_matrices.values())
+    def cost(t: TensorInfo) -> float:
+        is_int16 = low_precision and matrix_type(network, t, machine.device) == torch.int16
+        return t.row_length * outputs_per_token(network, [t]) / (_INT16_SPEED if is_int16 else 1)
+
+    weights = sum(map(cost, network.layer_matrices.values()))
     attention = 2 * len(network.layers) * network.hparams.q_dim
     operations = sum(2 * len(chunk) * (weights + attention * len(chunk)) for chunk in chunks)
     operations /= sum(bool(stack.embed) for stack in network.graph.stacks)  # a token is in one of those

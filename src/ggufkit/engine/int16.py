@@ -22,6 +22,7 @@ from ggufkit.simd import LANES
 
 _LONGEST_BLOCK = 256  # a panel's block from each side then fits in the L1 cache
 _CACHE_LINE = 64
+_PIECE_WEIGHTS = 1 << 19
 _LEAST_SHARE = 1 << 24  # products that are worth waking a thread for
 
 
@@ -38,6 +39,20 @@ class Int16Matrix:
         """A transposed view or a slice is read in place."""
         packed = cls._empty(*matrix.shape)
         packed._fill(matrix, 0, 0)
+        return packed
+
+    @classmethod
+    def read(cls, shape: tuple[int, int], rows: Callable[[int, int], Tensor], transposed: bool) -> Self:
+        """From `rows(start, stop)` of a matrix of that shape, which is never whole in float32."""
+        packed = cls._empty(*(shape[::-1] if transposed else shape))
+        unit = 2 * packed.values.shape[2] if transposed else LANES
+        step = unit * max(1, _PIECE_WEIGHTS // (unit * shape[1]))
+        for start in range(0, shape[0], step):
+            piece = rows(start, min(start + step, shape[0]))
+            if transposed:
+                packed._fill(piece.T, 0, start // unit)
+            else:
+                packed._fill(piece, start // unit, 0)
         return packed
 
     @property
@@ -77,6 +92,9 @@ class Int16Matrix:
         flat = part.as_strided([(rows - 1) * strides[0] + (columns - 1) * strides[1] + 1], [1]).numpy()
         tile = _aligned((2 * self.values.shape[2] * LANES,), np.float32)
         pack(flat, (rows, columns), (strides[0], strides[1]), (panel, block), self.values, self.scales, tile)
+
+
+Matrix = Tensor | Int16Matrix
 
 
 def matmul(x: Tensor, weight: Int16Matrix) -> Tensor:

@@ -1,4 +1,4 @@
-"""Matmuls that only feed statistics, and so can be done in int8 where the processor is made for that."""
+"""Matmuls that only feed statistics, and so can be done in integers where the processor is made for that."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -7,22 +7,25 @@ import torch
 from torch import Tensor
 
 from ggufkit.engine.device import Device
+from ggufkit.engine.int16 import Int16Matrix, Matrix
 
 
 @dataclass(frozen=True)
 class LowPrecision:
-    """A matrix in int8 with a scale for each row, or else in float32.
+    """A matrix in int8 with a scale for each row, or else in int16 or float32.
 
-    Rounding a row of n values adds at most n / 190,000 of noise to its energy, which is far below the
-    sampling noise of a calibration text.
+    Rounding a row of n values to int8 adds at most n / 190,000 of noise to its energy, which is far below
+    the sampling noise of a calibration text.
     """
 
-    values: Tensor
+    values: Matrix
     scales: Tensor | None
     device: Device
 
     @classmethod
-    def of(cls, matrix: Tensor, device: Device) -> Self:
+    def of(cls, matrix: Matrix, device: Device) -> Self:
+        if isinstance(matrix, Int16Matrix) or device.matrix_type(matrix.numel()) == torch.int16:
+            return cls(_in_int16(matrix), None, device)
         if not device.has_int8:
             return cls(matrix.float(), None, device)
         peaks = torch.maximum(matrix.amax(dim=1), -matrix.amin(dim=1)).float().clamp_(min=1e-30)
@@ -30,6 +33,8 @@ class LowPrecision:
 
     def matmul(self, other: "LowPrecision") -> Tensor:
         """self · otherᵀ as float32."""
+        if isinstance(self.values, Int16Matrix) or isinstance(other.values, Int16Matrix):
+            return _in_int16(self.values).matmul(_in_int16(other.values))
         if self.scales is None or other.scales is None:
             return self.device.matmul(self.values, other.values)
         if 1 in (*self.values.shape, len(other.values)):  # torch's int8 matmul misreads such strides
@@ -37,3 +42,7 @@ class LowPrecision:
         else:
             product = torch._int_mm(self.values, other.values.T).float()
         return product.mul_(other.scales).mul_(self.scales[:, None])
+
+
+def _in_int16(matrix: Matrix) -> Int16Matrix:
+    return matrix if isinstance(matrix, Int16Matrix) else Int16Matrix.of(matrix)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ggufkit.engine.device import CPU, Device, Resident
+from ggufkit.engine.int16 import Int16Matrix, Matrix
 from ggufkit.engine.network import Network, Role, Stage
 from ggufkit.format.model import Tensor, TensorType, decode
 from ggufkit.format.views import reordered_rows
@@ -36,6 +37,15 @@ def load(tensor: Tensor, kind: torch.dtype = torch.float32) -> torch.Tensor:
     return whole
 
 
+def _load_int16(tensor: Tensor, transposed: bool = False) -> Int16Matrix:
+    shape = tensor.row_count, tensor.row_length
+    return Int16Matrix.read(shape, lambda start, stop: load(tensor.rows(start, stop)), transposed)
+
+
+def _part(tensor: Tensor, expert: int | None) -> Tensor:
+    return tensor if expert is None else tensor.part(expert)
+
+
 class Weights:
     """Loads each tensor on first use, for all workers, and keeps it until `release`.
 
@@ -49,12 +59,12 @@ class Weights:
         self.device = device
         self._network = network
         self._tensors = dict(network.model.tensors)
-        self._matrix_type = device.low_precision if low_precision else torch.float32
+        self._low_precision = low_precision
         self._room = room
         self._locks: dict[Hashable, threading.Lock] = {}
         self._small: dict[str, torch.Tensor] = {}
-        self._matrices: dict[Key, torch.Tensor] = {}
-        self._prefetched: dict[Key, torch.Tensor] = {}
+        self._matrices: dict[Key, Matrix] = {}
+        self._prefetched: dict[Key, Matrix] = {}
         self._derived: dict[Hashable, Any] = {}
         self._has_room = bool(device.memory) or max(map(self.bytes_of, network.blocks)) <= room
         device.holders[Resident.WEIGHTS].add(self)
@@ -75,23 +85,32 @@ class Weights:
                 self._small[name] = self.device.upload(load(tensor).reshape(tensor.shape[::-1]))
             return self._small[name]
 
-    def matrix(self, name: str, expert: int | None = None) -> torch.Tensor:
+    def matrix(self, name: str, expert: int | None = None) -> Matrix:
         tensor = self._tensor(name)
         with self._lock(name):
             if (found := self._matrices.get((name, expert))) is None:
                 if (found := self._prefetched.pop((name, expert), None)) is None:
                     found = self._read(tensor, expert)
                 if self.are_resident:
-                    found = self._matrices[name, expert] = self.device.upload(found)
+                    found = self._matrices[name, expert] = self._uploaded(found)
                 elif self._fits(found):
                     self._matrices[name, expert] = found
-        return self.device.upload(found)
+        return self._uploaded(found)
+
+    def transposed(self, name: str, expert: int | None = None) -> Matrix:
+        """A view, or in int16 a second copy."""
+        if isinstance(matrix := self.matrix(name, expert), torch.Tensor):
+            return matrix.T
+        part = _part(self._tensor(name), expert)
+        return self.derived(("transposed", name, expert), lambda: _load_int16(part, transposed=True))
 
     def matrix_bytes(self, name: str) -> int:
-        return self._tensor(name).weight_count // self._network.experts(name) * self._matrix_type.itemsize
+        count = self._tensor(name).weight_count // self._network.experts(name)
+        return count * self._matrix_type(count).itemsize
 
     def bytes_of(self, stages: Iterable[Stage]) -> int:
-        return sum(t.weight_count for stage in stages for t in stage.matrices) * self._matrix_type.itemsize
+        names = (tensor.name for stage in stages for tensor in stage.matrices)
+        return sum(self.matrix_bytes(name) * self._network.experts(name) for name in names)
 
     def rows(self, name: str, ids: torch.Tensor) -> torch.Tensor:
         """Some rows of an embedding, without the rest."""
@@ -109,7 +128,7 @@ class Weights:
                     self._derived[key] = found
             return found
 
-    def prefetch(self, stages: list[Stage]) -> dict[Key, torch.Tensor]:
+    def prefetch(self, stages: list[Stage]) -> dict[Key, Matrix]:
         """Reads their matrices into main memory, for `release`. On a CPU, no core would be free for it."""
         if not (self.are_resident and self.device.memory) or self.bytes_of(stages) > self._room:
             return {}
@@ -133,7 +152,7 @@ class Weights:
         self._tensors[tensor.name] = tensor
         self.release()
 
-    def release(self, prefetched: dict[Key, torch.Tensor] | None = None) -> None:
+    def release(self, prefetched: dict[Key, Matrix] | None = None) -> None:
         """A GPU keeps the small tensors of all layers."""
         self._matrices, self._derived, self._prefetched = {}, {}, prefetched or {}
         if not self.are_resident:
@@ -147,15 +166,23 @@ class Weights:
             is_stack = self._network.roles[name].is_stack
             yield from ((name, e) for e in (range(self._network.experts(name)) if is_stack else [None]))
 
-    def _fits(self, matrix: torch.Tensor) -> bool:
+    def _fits(self, matrix: Matrix) -> bool:
         held = sum(other.nbytes for other in list(self._matrices.values()))
         return not held or held + matrix.nbytes <= self._room
 
     def _lock(self, key: Hashable) -> threading.Lock:
         return self._locks.setdefault(key, threading.Lock())
 
-    def _read(self, tensor: Tensor, expert: int | None) -> torch.Tensor:
-        return load(tensor if expert is None else tensor.part(expert), self._matrix_type)
+    def _matrix_type(self, weight_count: int) -> torch.dtype:
+        return self.device.matrix_type(weight_count) if self._low_precision else torch.float32
+
+    def _read(self, tensor: Tensor, expert: int | None) -> Matrix:
+        part = _part(tensor, expert)
+        kind = self._matrix_type(part.weight_count)
+        return _load_int16(part) if kind == torch.int16 else load(part, kind)
+
+    def _uploaded(self, matrix: Matrix) -> Matrix:
+        return self.device.upload(matrix) if isinstance(matrix, torch.Tensor) else matrix
 
     def _tensor(self, name: str) -> Tensor:
         if name not in self:

@@ -28,7 +28,8 @@ def numerics_of(machine: Machine) -> tuple[object, ...]:
     """All of the machine that can change a result. Main memory cannot, but a GPU's sets the batch size."""
     device = machine.device
     libraries = torch.__version__, np.__version__, torch.backends.cpu.get_cpu_capability()
-    return machine.threads, device.name, device.memory, device.low_precision, device.has_int8, libraries
+    types = device.low_precision, device.has_int8, device.has_int16
+    return machine.threads, device.name, device.memory, types, libraries
 
 
 def temporary_data(schedule: Schedule) -> AbstractContextManager[Store]:
