@@ -15,7 +15,7 @@ from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.units import human_size
 
 # By rising KL divergence. Each preset that is missing loses to one of these that is no larger.
-_BEST_FIRST = (
+BEST_FIRST = (
     *("Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q4_K_M", "Q4_K_S", "IQ4_NL", "IQ4_XS", "Q3_K_L", "Q3_K_M"),
     *("IQ3_M", "IQ3_S", "IQ3_XS", "IQ3_XXS", "Q2_K", "IQ2_M", "Q2_K_S", "IQ2_S", "IQ2_XS", "IQ2_XXS"),
     *("IQ1_M", "IQ1_S"),
@@ -75,7 +75,7 @@ def preset_size(model: Model, preset: Preset, allow_requantize: bool) -> int:
 
 def best_preset_within(plan: FilePlan, size: int) -> FilePlan | None:
     """`plan` with the types of the best preset that fits. Its keys and the types that are not free stay."""
-    for preset in map(PRESETS.__getitem__, _BEST_FIRST):
+    for preset in map(PRESETS.__getitem__, BEST_FIRST):
         baseline = _with_types_of(_mix_of(_source_of(plan), preset), plan)
         # The first test spares encoding a header, which holds the whole vocabulary.
         if baseline.tensor_bytes <= size and baseline.layout.file_size <= size:

@@ -151,6 +151,14 @@ def test_a_target_size_and_its_plan_are_the_text_models(gguf, reference, text, s
     assert types_of("again.gguf") == types_of("m.gguf") and Path("mtp-again.gguf").exists()
 
 
+def test_each_size_gets_the_draft_of_a_run_of_its_own(gguf, reference, text, small_samples):
+    command = "quantize", reference.folder, *text, "--json", "--target-size"
+    measured, plain = gguf(*command, "Q4_0,Q8_0", "-o", "out/").json["files"]
+    drafts = [Path(file["other_files"][0]["path"]) for file in (measured, plain)]
+    assert [types_of(path)[PROJECTION] for path in drafts] == ["Q4_0", "Q8_0"] and imatrix_keys(drafts[0])
+    assert Path(gguf(*command, "Q8_0").json["other_files"][0]["path"]).read_bytes() == drafts[1].read_bytes()
+
+
 def test_rules_and_keys_apply_to_the_files_that_they_match(gguf, reference):
     quantize = "quantize", reference.folder, "Q4_0", "--force", "-o", "m.gguf"
     gguf(*quantize, "--tensor-type", "nextn=q8_0", "--override-kv", "general.name=str:Other")

@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 from gguf import GGUFWriter
 
+from fixtures.checkpoints import save_checkpoint
+
 ID = "someone/Tiny-GGUF"
 MIB = 1 << 20
 
@@ -88,3 +90,28 @@ def test_an_address_with_a_context_in_thousands(gguf, hub, tiny_gguf):
         for size in ("16k", 16384, 16000)
     )
     assert short == whole != other and not hub.sent
+
+
+def test_a_repository_of_files_is_compared_by_their_headers(gguf, hub, tiny_gguf):
+    gguf("quantize", tiny_gguf, "Q4_0,Q8_0", "-o", "repo/")
+    hub.publish(ID, "repo", extra={"config.json": b"{}"})
+    here, there = (gguf("inspect", place, "--vram", "1GiB", "--json").json for place in ("repo", ID))
+    assert [file["fit"] for file in there["files"]] == [file["fit"] for file in here["files"]]
+    assert there["best"] == f"{ID}/Tiny-1M-Q8_0.gguf" and hub.downloads(ID) == ["config.json"]
+
+
+def test_a_checkpoints_presets_need_none_of_its_weights(gguf, hub, tmp_path):
+    folder = save_checkpoint(tmp_path / "Tiny", shard_size="2MB")
+    hub.publish("someone/Tiny", folder)
+    here, there = (gguf("inspect", x, "--vram", "1GiB", "--json").json for x in (folder, "someone/Tiny"))
+    assert [file["fit"] for file in there["files"]] == [file["fit"] for file in here["files"]]
+    assert not [name for name in hub.downloads("someone/Tiny") if name.endswith(".safetensors")]
+    shards = list(folder.glob("*.safetensors"))
+    assert len(shards) > 1 and sum(stop - start for _, start, stop in hub.ranges) < 10_000
+
+    shards[0].write_bytes(struct.pack("<Q", 2) + b"[]")
+    hub.publish("someone/Tiny", folder)
+    assert gguf("inspect", "someone/Tiny", "--vram", "1GiB", status=1).failed_with(shards[0].name, "damaged")
+    config = {"config.json": (folder / "config.json").read_bytes()}
+    hub.publish("someone/Old", extra=config | {"pytorch_model.bin": b"PK"})
+    assert gguf("inspect", "someone/Old", "--vram", "1GiB", status=1).failed_with("hf download someone/Old")

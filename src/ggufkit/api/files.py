@@ -1,14 +1,16 @@
 """The functions that read or copy a finished GGUF file."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ggufkit.api.errors import keyword_errors
 from ggufkit.edit.keys import Setting
+from ggufkit.pipeline.fitting import FitComparison, FitQuestion
 from ggufkit.pipeline.results import FileInfo, Modelfile, Shard, Token
 from ggufkit.pipeline.specs import Destination, Source, StrPath
 from ggufkit.runtime.errors import UsageError
-from ggufkit.runtime.progress import EventCallback, Reporter
+from ggufkit.runtime.progress import EventCallback, Reporter, each_note_once
 from ggufkit.vocab.options import VocabOptions
 
 
@@ -16,7 +18,7 @@ from ggufkit.vocab.options import VocabOptions
 def inspect_file(
     file: StrPath,
     *,
-    context: int | None = None,
+    context: int | str | None = None,
     vram: int | str | None = None,
     cache_type: str = "f16",
     flash_attention: bool = True,
@@ -28,11 +30,34 @@ def inspect_file(
     With `context` (0 for the trained one) or `vram`, `summary["fit"]` estimates llama.cpp's memory.
     Of a model on the Hub, only the header is read.
     """
-    from ggufkit.pipeline.fitting import FitQuestion
     from ggufkit.pipeline.inspect import inspect
 
     question = FitQuestion.of(context, vram, cache_type, flash_attention, slots)
     return inspect(file, question, Reporter(on_event))
+
+
+@keyword_errors()
+def compare_fit(
+    models: StrPath | Sequence[StrPath],
+    *,
+    context: int | str | None = None,
+    vram: int | str | None = None,
+    cache_type: str = "f16",
+    flash_attention: bool = True,
+    slots: int = 1,
+    on_event: EventCallback | None = None,
+) -> FitComparison:
+    """Tell which GGUF files fit in `vram`, and which to take. A folder or a repository stands for its files.
+
+    For one checkpoint, the answer is about its presets. Of weights on the Hub, only the headers are read.
+    """
+    from ggufkit.pipeline import inspect_fit
+
+    if not (question := FitQuestion.of(context, vram, cache_type, flash_attention, slots)):
+        raise UsageError("Comparing several files needs --vram or --ctx.", "Or describe them one at a time.")
+    if not (names := [models] if isinstance(models, str | os.PathLike) else list(models)):
+        raise UsageError("There is no file to compare.")
+    return inspect_fit.compare_fit(names, question, Reporter(each_note_once(on_event)))
 
 
 @keyword_errors()

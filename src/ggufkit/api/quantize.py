@@ -24,7 +24,7 @@ from ggufkit.pipeline.specs import (
 )
 from ggufkit.pipeline.target_options import read_targets
 from ggufkit.runtime.errors import UsageError
-from ggufkit.runtime.progress import Event, EventCallback, Note, Reporter, issue_warnings
+from ggufkit.runtime.progress import EventCallback, Reporter, each_note_once
 from ggufkit.storage.output import created_folder
 from ggufkit.vocab.options import VocabOptions
 
@@ -42,6 +42,11 @@ def quantize_model(
     effort: str = "fast",
     target_size: int | str | None = None,
     target_bpw: float | str | None = None,
+    vram: int | str | None = None,
+    context: int | str | None = None,
+    cache_type: str = "f16",
+    flash_attention: bool = True,
+    slots: int = 1,
     save_plan: StrPath | None = None,
     work_dir: StrPath | None = None,
     cache_dir: StrPath | None = None,
@@ -78,6 +83,7 @@ def quantize_model(
 
     Effort "best" rounds with GPTQ. A target, in bytes, as "4.5G", as a preset's size or in bits per weight,
     bounds the sum of all shards and has each tensor's type chosen by measurement. Both imply `calibrate`.
+    `vram` with `context` is a target too: the best file that `inspect_file` says fits.
     A projector, in 16 bits or in `mmproj_type`, and a draft are written beside it.
     """
     if not isinstance(file_type, str | None) or "," in (file_type or ""):
@@ -91,6 +97,11 @@ def quantize_model(
         effort=effort,
         target_size=target_size,
         target_bpw=target_bpw,
+        vram=vram,
+        context=context,
+        cache_type=cache_type,
+        flash_attention=flash_attention,
+        slots=slots,
         save_plan=save_plan,
         cache_dir=cache_dir,
         allow_other_imatrix=allow_other_imatrix,
@@ -157,7 +168,7 @@ def quantize_many(
 
     from ggufkit.pipeline.quantize import batch  # imports what a card needs
 
-    reporter, compute = Reporter(_each_note_once(on_event or issue_warnings)), _spec(Compute.of, options)
+    reporter, compute = Reporter(each_note_once(on_event)), _spec(Compute.of, options)
     quantization = _spec(Quantization, options)
     card_text = Calibration(files=eval_texts, chunks=eval_chunks) if card else None
     given = replace(_spec(Source, options, model, tokenizer), parts=quantization.parts)
@@ -187,16 +198,3 @@ def _for_several(destination: Destination, count: int) -> Destination:
         hint = "Give a folder with -o, or put {FTYPE} in the name."
         raise UsageError(f"{count} files cannot all be written to {path}.", hint)
     return destination
-
-
-def _each_note_once(on_event: EventCallback) -> EventCallback:
-    """Every type is planned by itself, and would repeat what holds for them all."""
-    seen: set[Note] = set()
-
-    def send(event: Event) -> None:
-        if event not in seen:
-            on_event(event)
-        if isinstance(event, Note):
-            seen.add(event)
-
-    return send

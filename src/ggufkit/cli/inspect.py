@@ -1,43 +1,46 @@
 """`gguf inspect`."""
 
-from collections.abc import Iterator
 from itertools import islice
-from pathlib import PurePath
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 import ggufkit
 from ggufkit.cli import options
+from ggufkit.cli.inspect_fit import comparison_lines, fit_lines
 from ggufkit.cli.inspect_parts import part_rows
 from ggufkit.cli.options import option
 from ggufkit.cli.report import PURPOSE_NOTES, shape_text, size_text
 from ggufkit.cli.terminal import columns, show, show_json, showing_events
+from ggufkit.runtime.errors import UsageError
 from ggufkit.runtime.units import human_count, human_size, plural
 
 if TYPE_CHECKING:
     from ggufkit.pipeline.results import KeyInfo
 
-_FILE_HELP = "A GGUF file (a path or owner/repo:TYPE) or an importance matrix."
+_FILE_HELP = (
+    "A GGUF file (a path or owner/repo:TYPE) or an importance matrix. With --vram or --ctx, also several "
+    "files, a folder or repository of them, or a checkpoint."
+)
 _SHOWN_ITEMS = 4
 _SHOWN_CHARACTERS = 60
 _VOCABULARIES = {"llama": "SentencePiece", "gpt2": "BPE", "t5": "Unigram", "bert": "WordPiece"}
 
 
 def inspect(
-    file: Annotated[str, Argument(metavar="FILE", help=_FILE_HELP)],
+    files: Annotated[list[str], Argument(metavar="FILE...", help=_FILE_HELP)],
     context: Annotated[
         int | None,
         option(
             "-c --ctx N",
-            "Estimate the memory for N tokens; 0 for the trained context.",
+            "Estimate the memory for N tokens, such as 16k; 0 for the trained context.",
             parser=options.token_count,
         ),
     ] = None,
     vram: Annotated[str | None, option("SIZE", "Find what fits in this much VRAM, such as 8GiB.")] = None,
-    cache_type: Annotated[str, option("TYPE", "Of the KV cache, such as q8_0.")] = "f16",
-    flash_attn: Annotated[bool, Option(help="Whether llama.cpp uses flash attention.")] = True,
-    slots: Annotated[int, option("N", "Sequences that share the context. llama-server has 4.")] = 1,
+    cache_type: options.CacheType = "f16",
+    flash_attn: options.FlashAttention = True,
+    slots: options.Slots = 1,
     tensors: Annotated[bool, option("--tensors", "List every tensor.")] = False,
     as_json: options.Json = False,
     json_array: Annotated[bool, option("--json-array", "With --json, include the values of arrays.")] = False,
@@ -49,20 +52,28 @@ def inspect(
     """Describe a model or an importance matrix, and tell whether a model fits on a GPU.
 
     \b
-    Example:
+    Examples:
       gguf inspect SmolLM2-135M-Instruct-Q4_K_M.gguf --tensors
       gguf inspect bartowski/Meta-Llama-3-8B-Instruct-GGUF:Q4_K_M --ctx 8192 --vram 8GiB
+      gguf inspect out/*.gguf --ctx 16k --vram 8GiB
+      gguf inspect Qwen/Qwen3.5-4B --ctx 16k --vram 4GiB
     """
+    from ggufkit.sources.location import names_a_repository
+
+    question: dict[str, Any] = {"context": context, "vram": vram, "cache_type": cache_type, "slots": slots}
+    question["flash_attention"] = flash_attn
+    if len(files) > 1 or ((context, vram) != (None, None) and names_a_repository(files[0])):
+        if tensors or data_offset or data_alignment:
+            raise UsageError("--tensors, --data-offset and --data-alignment describe one GGUF file.")
+        with showing_events(quiet) as on_event:
+            comparison = ggufkit.compare_fit(files, on_event=on_event, **question)
+        if as_json:
+            show_json(comparison)
+        else:
+            show(*comparison_lines(comparison))
+        return
     with showing_events(quiet) as on_event:
-        info = ggufkit.inspect_file(
-            file,
-            context=context,
-            vram=vram,
-            cache_type=cache_type,
-            flash_attention=flash_attn,
-            slots=slots,
-            on_event=on_event,
-        )
+        info = ggufkit.inspect_file(files[0], on_event=on_event, **question)
     summary = info.summary
     if as_json:
         show_json(info.to_json(arrays=json_array, tensors=not no_tensors))
@@ -72,7 +83,7 @@ def inspect(
         describe = _model_rows if summary["kind"] == "model" else _imatrix_rows
         show(str(info.path), *columns(describe(summary)))
         if "fit" in summary:  # the answer stays in view, without the long list of keys
-            show("", *_fit_lines(summary["fit"]))
+            show("", *fit_lines(summary["fit"]))
         elif info.metadata:
             show("", "Metadata", *columns([_key_row(name, key) for name, key in info.metadata.items()]))
         if tensors:
@@ -160,66 +171,3 @@ def _short(value: Any) -> str:
     if len(text) <= _SHOWN_CHARACTERS:
         return text
     return f"{text[:_SHOWN_CHARACTERS]}... ({len(text):,} characters)"
-
-
-def _mebibytes(size: int) -> str:
-    """The unit of llama.cpp's log."""
-    return f"{size / 2**20:,.{0 if size >= 10 << 20 else 2}f} MiB"
-
-
-def _fit_lines(fit: dict[str, Any]) -> list[str]:
-    weights = ("Weights", fit["weights_on_card"], f"and {_mebibytes(fit['weights_on_cpu'])} on the CPU")
-    projector = fit["projector"]
-    if fit["unknown"]:
-        rows = [(weights[0], _mebibytes(weights[1]), weights[2]), ("KV cache", "unknown", fit["unknown"])]
-        hint = "  llama.cpp's own `llama-fit-params -m FILE -c N -fitp on` estimates any model that it runs."
-        last = ["  The files beside it are not counted."] * bool(projector or fit["not_counted"]) + [hint]
-        return ["Estimated memory, with every layer on one GPU", *columns(rows, right=[1]), *last]
-    slots = plural(fit["slots"], "slot")
-    attention = f"estimate, {'with' if fit['flash_attention'] else 'without'} flash attention"
-    parts = [
-        weights,
-        ("KV cache", fit["kv_cache"], f"{fit['cache_type']}, {slots}"),
-        ("Recurrent state", fit["recurrent_state"], f"f32, {slots}"),
-        ("Compute buffer", fit["compute_buffer"], attention),
-        *(_projector_rows(projector) if projector else ()),
-        ("Total", fit["total"], f"estimate, {human_size(fit['total'])}"),
-    ]
-    return [
-        f"Estimated memory for {plural(fit['context'], 'token')}, with every layer on one GPU",
-        *columns([(name, _mebibytes(size), remark) for name, size, remark in parts if size], right=[1]),
-        *(f"  {line}" for line in _not_counted(fit)),
-        *(_vram_lines(fit) if fit["vram"] else ()),
-    ]
-
-
-def _projector_rows(projector: dict[str, Any]) -> list[tuple[str, int, str]]:
-    return [
-        ("Projector", projector["weights"], PurePath(projector["path"]).name),
-        ("Its compute buffer", projector["compute_buffer"] or 0, "estimate, for the largest image"),
-    ]
-
-
-def _not_counted(fit: dict[str, Any]) -> Iterator[str]:
-    if not fit["projector"] and not fit["not_counted"]:
-        yield "No projector or draft is counted: none of this model is beside the file."
-    if fit["projector"] and fit["projector"]["compute_buffer"] is None:
-        yield "The projector's compute buffer is not known, and is not counted."
-    for file in fit["not_counted"]:
-        name, size = PurePath(file["path"]).name, _mebibytes(file["size"])
-        yield f"The draft {name} is optional and not counted. It adds up to {size}, and its own buffers."
-
-
-def _vram_lines(fit: dict[str, Any]) -> list[str]:
-    longest, target = fit["longest_context"], fit["target_size"]
-    spare = fit["vram"] - fit["reserve"] - fit["total"]
-    context = plural(fit["context"], "token")
-    verdict = f"fit, with {_mebibytes(spare)} to spare" if fit["fits"] else f"need {_mebibytes(-spare)} more"
-    largest = target and f"--target-size {target / 10**6:.10g}M, for {context}"
-    rows = [
-        (context, verdict),
-        ("Longest context", plural(longest, "token") if longest else "none"),
-        ("Largest file", largest or "none that `gguf quantize` can make"),
-    ]
-    vram, reserve = human_size(fit["vram"]), _mebibytes(fit["reserve"])
-    return ["", f"Estimated fit in {vram}, of which {reserve} is left for the driver", *columns(rows)]

@@ -1,11 +1,11 @@
 """Options that several commands share."""
 
-import re
 from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
 from ggufkit.runtime.errors import UsageError
+from ggufkit.runtime.units import parse_tokens
 
 MODEL_HELP = (
     "A checkpoint or LoRA adapter (a folder or a Hub id), or a GGUF file (a path or owner/repo:TYPE)."
@@ -22,10 +22,10 @@ def option(spelling: str, help: str, **settings: Any) -> Any:
 
 
 def token_count(given: str | int) -> int:
-    """As context lengths are written: 16k is 16,384."""
-    if not (match := re.fullmatch(r"([-+]?[0-9]{1,12})([km]?)", str(given).strip().lower())):
-        raise BadParameter(f"{given!r} is not a number of tokens, such as 8192 or 16k.")
-    return int(match[1]) << {"": 0, "k": 10, "m": 20}[match[2]]
+    try:
+        return parse_tokens(given)
+    except UsageError as error:
+        raise BadParameter(error.message) from None
 
 
 Model = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)]
@@ -68,7 +68,7 @@ Images = Annotated[
     Repeated,
     option("--images DIR", "Calibrate on these images too, for a model with a vision tower; repeatable."),
 ]
-ChunkSize = Annotated[int, option("-c --ctx-size N", "Tokens in a chunk.", parser=token_count)]
+ChunkSize = Annotated[int, option("-c --ctx-size N", "Tokens in a chunk of the text.", parser=token_count)]
 Columns = Annotated[
     str | None,
     option(
@@ -108,6 +108,10 @@ Family = Annotated[
 IgnoreCustomCode = Annotated[
     bool, option("--ignore-custom-code", "Take a checkpoint with its own model code for the stock model.")
 ]
+
+CacheType = Annotated[str, option("--cache-type TYPE", "Of llama.cpp's KV cache, such as q8_0.")]
+FlashAttention = Annotated[bool, Option(help="Whether llama.cpp uses flash attention.")]
+Slots = Annotated[int, option("--slots N", "Sequences that share the context. llama-server has 4.")]
 
 MaxMemory = Annotated[
     str | None, option("--max-memory SIZE", "Stay within 2G, 24GiB and so on. [default: what is free]")

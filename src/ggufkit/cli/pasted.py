@@ -144,11 +144,12 @@ class PastedCommand(TyperCommand):
 
     def _expanded(self, word: str, position: int) -> list[str]:
         """Windows' shells leave wildcards to the program. Only inputs are expanded, never an output."""
-        is_input = self.name == "eval" or position == 1
+        takes_several = self.name in ("eval", "inspect")
+        is_input = takes_several or position == 1
         if not is_input or not re.search(r"[*?]", word) or os.path.lexists(word):
             return [word]
         matches = sorted(glob.glob(word.replace("[", "[[]")))  # noqa: PTH207 (the pattern may be absolute)
-        if len(matches) > 1 and self.name != "eval":
+        if len(matches) > 1 and not takes_several:
             raise UsageError(f"{word} matches several files: {listing(matches)}.", "Name one.")
         return [f"./{path}" if path.startswith("-") else path for path in matches] or [word]
 

@@ -43,6 +43,21 @@ def quantize(
     target_bpw: Annotated[
         str | None, option("N[,N...]", "The same, in bits per weight (bpw) of the whole file.")
     ] = None,
+    vram: Annotated[
+        str | None,
+        option("SIZE[,SIZE...]", "The same, to run wholly on a GPU of 8GiB or 24GiB. Needs --ctx."),
+    ] = None,
+    context: Annotated[
+        int | None,
+        option(
+            "--ctx N",
+            "With --vram, the context to run at: 16k, or 0 for the trained one.",
+            parser=options.token_count,
+        ),
+    ] = None,
+    cache_type: options.CacheType = "f16",
+    flash_attn: options.FlashAttention = True,
+    slots: options.Slots = 1,
     save_plan: Annotated[str | None, option("FILE", "Save the types, for --tensor-type-file.")] = None,
     work_dir: options.WorkDir = None,
     cache_dir: Annotated[
@@ -112,8 +127,10 @@ def quantize(
       gguf quantize HuggingFaceTB/SmolLM2-135M-Instruct --effort best --target-size 100M
       gguf quantize HuggingFaceTB/SmolLM2-135M-Instruct Q4_K_M,Q6_K,Q8_0 --calibrate --card -o out/
       gguf quantize HuggingFaceTB/SmolLM2-135M-Instruct --target-size 80M,Q4_K_M,Q6_K --card -o out/
+      gguf quantize Qwen/Qwen3.5-4B --vram 4GiB --ctx 16k
     """
-    has_target = target_size is not None or target_bpw is not None
+    targets = target_size, target_bpw, vram
+    has_target = any(target is not None for target in targets)
     positional_output, file_type, positional_threads = _read_positionals(words or [], has_target)
     output = options.one_output(positional_output, output)
     calibration = ggufkit.Calibration(
@@ -138,6 +155,11 @@ def quantize(
         effort=effort,
         target_size=target_size,
         target_bpw=target_bpw,
+        vram=vram,
+        context=context,
+        cache_type=cache_type,
+        flash_attention=flash_attn,
+        slots=slots,
         work_dir=work_dir,
         cache_dir=cache_dir,
         allow_other_imatrix=allow_other_imatrix,
@@ -167,7 +189,7 @@ def quantize(
         dry_run=dry_run,
         force=force,
     )
-    has_list = "," in (file_type or "") or is_list(target_size) or is_list(target_bpw)
+    has_list = "," in (file_type or "") or any(map(is_list, targets))
     if not has_list and not (card or eval_file or eval_chunks is not None):
         with showing_events(quiet) as on_event:
             result = ggufkit.quantize_model(

@@ -41,6 +41,13 @@ def place_weights(model: Model, size_of: SizeOf = lambda tensor: tensor.byte_cou
     return Placement(total, total - on_cpu + copied, on_cpu)
 
 
+def only_on_cpu(model: Model) -> list[str]:
+    """The tensors that take no VRAM."""
+    roles = {name: role for name, role in _roles(model).items() if name in model.tensors}
+    tied = () if Role.HEAD in roles.values() else ("token_embd.weight",)
+    return [name for name, role in roles.items() if role is Role.EMBEDDING and name not in tied]
+
+
 def _roles(model: Model) -> Mapping[str, Role]:
     """Of the tensors outside the layers. A layer goes to the GPU whole, even with an embedding of its own."""
     with suppress(GgufkitError):

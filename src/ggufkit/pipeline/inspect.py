@@ -15,16 +15,21 @@ from ggufkit.imatrix.statistics import Imatrix
 from ggufkit.pipeline.fitting import FitQuestion
 from ggufkit.pipeline.inspect_parts import describe_parts
 from ggufkit.pipeline.results import FileInfo, KeyInfo, TensorEntry
-from ggufkit.pipeline.source import locate_file
 from ggufkit.pipeline.specs import StrPath
-from ggufkit.runtime.errors import UsageError
+from ggufkit.runtime.errors import GgufkitError, UsageError
 from ggufkit.runtime.progress import Reporter
 from ggufkit.sources.hub.header import read_hub_headers
-from ggufkit.sources.location import HubFile, find
+from ggufkit.sources.location import HubFile, Repository, find
 
 
 def inspect(file: StrPath, question: FitQuestion | None, reporter: Reporter) -> FileInfo:
-    path, headers, is_local = _read_headers(file, reporter)
+    if isinstance(found := find(file, reporter), Repository):
+        raise GgufkitError(
+            f"{found} is a folder or a checkpoint, not a GGUF file.",
+            "`gguf inspect --vram SIZE` and `compare_fit` tell which of its files or presets fit on a GPU. "
+            "`gguf convert` makes a file of a checkpoint.",
+        )
+    path, headers, is_local = read_headers(found)
     model = join_shards(headers) if headers else None
     if model is None or holds_imatrix(model):
         if question:
@@ -47,16 +52,13 @@ def inspect(file: StrPath, question: FitQuestion | None, reporter: Reporter) -> 
     return FileInfo(path, summary, _keys(first), tensors)
 
 
-def _read_headers(file: StrPath, reporter: Reporter) -> tuple[Path, list[Header], bool]:
+def read_headers(found: Path | HubFile) -> tuple[Path, list[Header], bool]:
     """A legacy importance matrix has none. The flag says whether the file is on this machine."""
-    found = find(file, reporter)
-    if isinstance(found, HubFile):
-        if not found.is_cached:
-            headers = read_hub_headers(found)
-            if not holds_imatrix(join_shards(headers)):  # its summary needs its data
-                return headers[0].path, headers, False
-        found = found.fetch()
-    path = found if isinstance(found, Path) else locate_file(file, reporter)
+    if isinstance(found, HubFile) and not found.is_cached:
+        headers = read_hub_headers(found)
+        if not holds_imatrix(join_shards(headers)):  # its summary needs its data
+            return headers[0].path, headers, False
+    path = found.fetch() if isinstance(found, HubFile) else found
     if not is_gguf(path) and path.suffix.lower() != ".gguf":
         return path, [], True
     first = read_header(path)

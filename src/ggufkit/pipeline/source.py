@@ -23,7 +23,10 @@ def open_parts(source: Source, reporter: Reporter, takes_adapters: bool = False)
     found = locate(source.model, reporter, source.revision)
     if not isinstance(found, Repository):
         return _open_files(found, source, takes_adapters)
+    return open_checkpoint(found, source, reporter)
 
+
+def open_checkpoint(found: Repository, source: Source, reporter: Reporter) -> dict[str, Model]:
     from ggufkit.convert import parts  # imports every family
     from ggufkit.convert.lora.model import open_adapter
     from ggufkit.convert.renamed import with_advice
@@ -35,6 +38,7 @@ def open_parts(source: Source, reporter: Reporter, takes_adapters: bool = False)
     vocabulary = source.vocabulary or VocabOptions()
     options = ConvertOptions(source.model_name, source.vocab_only, vocabulary, config, source.parts)
     checkpoint = read_checkpoint(replace(found, family=config.family), source.base, merge=not source.adapter)
+    checkpoint = replace(checkpoint, headers_only=source.headers_only)
     try:
         if source.adapter:
             return {TEXT: open_adapter(checkpoint, options, reporter)}

@@ -45,6 +45,7 @@ class Source:
     vocab_only: bool = False
     parts: Parts = field(default_factory=Parts)
     adapter: bool = False  # a LoRA adapter stays apart from its base
+    headers_only: bool = False  # weights that are on the Hub are not downloaded
 
 
 @dataclass(frozen=True)
@@ -231,6 +232,11 @@ class Quantization:
     effort: str = "fast"
     target_size: int | str | Sequence[int | str] | None = None
     target_bpw: float | str | Sequence[float] | None = None
+    vram: int | str | Sequence[int | str] | None = None
+    context: int | str | None = None
+    cache_type: str = "f16"
+    flash_attention: bool = True
+    slots: int = 1
     save_plan: StrPath | None = None
     cache_dir: StrPath | None = None
     allow_other_imatrix: bool = False

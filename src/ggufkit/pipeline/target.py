@@ -1,9 +1,10 @@
 """What one output should be: a preset or a size, and the effort to spend on it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ggufkit.format.model import FLOAT_TYPES, Model, TensorType
-from ggufkit.format.shards import Split
+from ggufkit.pipeline.fitting import FitQuestion
 from ggufkit.quantize.plan.file_plan import FilePlan, plan_file
 from ggufkit.quantize.plan.mixes import is_quantizable
 from ggufkit.quantize.plan.overrides import Overrides
@@ -12,6 +13,7 @@ from ggufkit.quantize.plan.target import TargetSize, as_preset, best_preset_with
 from ggufkit.runtime.progress import Reporter
 
 _UNITS = ((10**9, "GB"), (10**6, "MB"), (10**3, "kB"))
+_BINARY_UNITS = ((2**30, "GiB"), (2**20, "MiB"))
 
 
 @dataclass(frozen=True)
@@ -21,11 +23,12 @@ class Target:
     size: int | None = None
     bpw: float | None = None
     size_of: Preset | None = None  # which gives `size` once the model is open
+    gpu: FitQuestion | None = None  # and so does this, with a context
     skips_calibration: bool = False  # though the run's other outputs need it
 
     @property
     def has_size(self) -> bool:
-        return any(limit is not None for limit in (self.size, self.bpw, self.size_of))
+        return any(limit is not None for limit in (self.size, self.bpw, self.size_of, self.gpu))
 
     @property
     def uses_gptq(self) -> bool:
@@ -49,10 +52,11 @@ class Target:
         return None if size is None else TargetSize(int(size))
 
     def sized(self, model: Model, overrides: Overrides) -> "Target":
-        """With the bytes that its preset stands for. Overrides must find room within them."""
-        if not self.size_of:
-            return self
-        return replace(self, size=preset_size(model, self.size_of, overrides.allow_requantize))
+        """With its size in bytes. Overrides must find room within a preset's."""
+        if self.size_of:
+            return replace(self, size=preset_size(model, self.size_of, overrides.allow_requantize))
+        limit = self.size_for(model)
+        return replace(self, size=limit.size if limit else None, bpw=None)
 
     def as_plain_preset(self, model: Model, overrides: Overrides) -> "Target | None":
         """At Q8_0's size or above, no block type is larger than the preset's, so measuring gains nothing."""
@@ -67,16 +71,16 @@ class Target:
                 return None
         return Target(preset, skips_calibration=True)
 
-    def met_as_stored(self, model: Model, overrides: Overrides, split: Split | None) -> "Target | None":
-        """A size that the model meets as it is needs no measuring: the target is then its own type."""
-        if not (limit := self.size_for(model)):
-            return None
+    def met_as_stored(
+        self, model: Model, overrides: Overrides, fits: Callable[[FilePlan], bool]
+    ) -> "Target | None":
+        """A model that `fits` as it is needs no measuring: the target is then its own type."""
         plan = plan_file(model, self.preset, replace(overrides, allow_requantize=True), True, Reporter())
         choices = tuple(replace(c, type=c.source.type) if c.is_free else c for c in plan.choices)
         matrices = [choice for choice in choices if is_quantizable(choice.source)]
         if any(choice.type is not choice.source.type for choice in matrices):
             return None
-        if replace(plan, choices=choices, split=split).layout.file_size > limit.size:
+        if not fits(replace(plan, choices=choices)):
             return None
         # MXFP4 stays in any preset. F32 matrices beside 16-bit ones would change size in either float preset.
         types = {choice.type for choice in matrices} - {TensorType.MXFP4}
@@ -99,5 +103,13 @@ class Target:
             return plan, plan.preset.name
         nearest = best_preset_within(plan, limit.size)
         preset = nearest.preset if nearest else PRESETS["IQ1_S"]
-        scale, unit = next((pair for pair in _UNITS if limit.size >= pair[0]), _UNITS[-1])
-        return plan.labelled(preset), f"{limit.size / scale:.{digits}g}{unit}-{preset.name}"
+        size = _size_label(limit.size, _UNITS, digits)
+        if self.gpu and (vram := self.gpu.vram) and (context := self.gpu.context):
+            tokens = context if context % 1024 else f"{context // 1024}k"
+            size = f"{_size_label(vram, _UNITS if vram % 2**20 else _BINARY_UNITS, digits)}-{tokens}"
+        return plan.labelled(preset), f"{size}-{preset.name}"
+
+
+def _size_label(size: int, units: tuple[tuple[int, str], ...], digits: int) -> str:
+    scale, unit = next((pair for pair in units if size >= pair[0]), units[-1])
+    return f"{size / scale:.{digits}g}{unit}"

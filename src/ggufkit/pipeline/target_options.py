@@ -4,8 +4,11 @@ import math
 import re
 import shlex
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 
+from ggufkit.fit.buffers import RunOptions
+from ggufkit.imatrix.formats import DEFAULT_CHUNK_SIZE
+from ggufkit.pipeline.fitting import FitQuestion
 from ggufkit.pipeline.specs import Quantization
 from ggufkit.pipeline.target import Target
 from ggufkit.quantize.plan.presets import COPY, Preset, find_preset
@@ -40,13 +43,33 @@ def read_targets(file_types: Sequence[str | None], options: Quantization, model:
 
 
 def _read_sizes(options: Quantization, effort: str) -> list[Target]:
-    if options.target_size is not None and options.target_bpw is not None:
-        raise UsageError("--target-size and --target-bpw cannot be used together.")
+    kinds = {"--target-size": options.target_size, "--target-bpw": options.target_bpw, "--vram": options.vram}
+    if len(given := [option for option, value in kinds.items() if value is not None]) > 1:
+        raise UsageError(f"{given[0]} and {given[1]} cannot be used together.")
+    if gpus := _read_gpus(options):
+        return [Target(None, effort, gpu=gpu) for gpu in gpus]
     if options.target_bpw is not None:
         return [Target(None, effort, bpw=_above_zero(bpw, bpw)) for bpw in bpw_list(options.target_bpw)]
     if options.target_size is not None:
         return [_read_size(size, effort) for size in size_list(options.target_size, "--target-size")]
     return []
+
+
+def _read_gpus(options: Quantization) -> list[FitQuestion | None]:
+    running = options.cache_type, options.flash_attention, options.slots
+    if options.vram is None:
+        if options.context is not None:
+            hint = "For the length of the calibration's chunks, use -c."
+            raise UsageError("--ctx is the context that a file must run at, and needs --vram.", hint)
+        if running != astuple(RunOptions()):
+            raise UsageError("--cache-type, --no-flash-attn and --slots need --vram.")
+        return []
+    if options.context is None:
+        hint = "Give the tokens that you will run it with, such as 16k, or 0 for the trained context."
+        if options.calibration.chunk_size != DEFAULT_CHUNK_SIZE:
+            hint += " Here -c is only the length of the calibration's chunks."
+        raise UsageError("--vram needs --ctx, because the KV cache takes its room from the weights.", hint)
+    return [FitQuestion.of(options.context, vram, *running) for vram in size_list(options.vram, "--vram")]
 
 
 def _read_size(size: int | str, effort: str) -> Target:
@@ -135,6 +158,8 @@ def _command_for(targets: Sequence[Target], model: str) -> str:
         "--effort": "best" * targets[0].uses_gptq,
         "--target-size": joined(target.size_of.name if target.size_of else target.size for target in targets),
         "--target-bpw": joined(target.bpw for target in targets),
+        "--vram": joined(target.gpu and target.gpu.vram for target in targets),
+        "--ctx": str(gpu.context) if (gpu := targets[0].gpu) else "",
     }
     words = [model, types, *(word for flag in flags.items() if flag[1] for word in flag)]
     return f"gguf quantize {shlex.join(filter(None, words))}"

@@ -38,6 +38,19 @@ def issue_warnings(event: Event) -> None:
         warnings.warn(event.text, GgufkitWarning, stacklevel=level)
 
 
+def each_note_once(on_event: EventCallback | None) -> EventCallback:
+    """For a job on several files, each of which would repeat what holds for them all."""
+    seen: set[Note] = set()
+
+    def send(event: Event) -> None:
+        if event not in seen:
+            (on_event or issue_warnings)(event)
+        if isinstance(event, Note):
+            seen.add(event)
+
+    return send
+
+
 class Reporter:
     """Sends events to a caller's `on_event`, which may be None. `Reporter()` discards them."""
 

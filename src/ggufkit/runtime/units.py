@@ -14,6 +14,13 @@ def parse_size(text: str) -> int:
     return int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power)
 
 
+def parse_tokens(given: str | int) -> int:
+    """As context lengths are written: 16k is 16,384."""
+    if not (match := re.fullmatch(r"([-+]?[0-9]{1,12})([km]?)", str(given).strip().lower())):
+        raise UsageError(f"{given!r} is not a number of tokens, such as 8192 or 16k.")
+    return int(match[1]) << {"": 0, "k": 10, "m": 20}[match[2]]
+
+
 def human_size(size: int) -> str:
     for unit, scale, digits in (("GiB", 2**30, 2), ("MiB", 2**20, 1), ("KiB", 2**10, 1)):
         if size >= scale:

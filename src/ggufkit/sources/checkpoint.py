@@ -17,9 +17,10 @@ from ggufkit.sources.lora.mlx import MLX_WEIGHTS
 from ggufkit.sources.lora.other_layouts import has_other_layout
 from ggufkit.sources.lora.tokenizer import combined_tokenizer
 from ggufkit.sources.weights.experts import in_transformers_layout
-from ggufkit.sources.weights.files import has_model_weights, other_weight_files, weight_files
+from ggufkit.sources.weights.files import has_model_weights, other_weight_files, weight_names
 from ggufkit.sources.weights.mlx import from_mlx, has_mlx_layout
 from ggufkit.sources.weights.quantization import Quantization
+from ggufkit.sources.weights.remote import read_remote_weights
 from ggufkit.sources.weights.state_dict import read_weights
 
 _OUTPUT_SUFFIXES = (".gguf", ".dat", ".imatrix", ".png", ".svg", ".pdf")
@@ -33,6 +34,7 @@ class Checkpoint:
     base: Repository
     config: Config
     adapter: Adapter | None = None
+    headers_only: bool = False  # weights that are on the Hub stay there
     _weight_files: list[Path] = field(default_factory=list, compare=False, repr=False)
 
     @property
@@ -80,6 +82,10 @@ class Checkpoint:
         quantization = self._quantization()
         if self.adapter:
             _ = self.adapter.weights  # it is small, so its faults are found before the base is downloaded
+        if self.headers_only and self.base.remote is not None:
+            names = weight_names(self.base, self.config)
+            if not all((self.base.folder / name).exists() for name in names):
+                return quantization.dequantize(read_remote_weights(self.base, names))
         return quantization.dequantize(read_weights(self._fetch_weights(), self.base.reporter))
 
     @cached_property
@@ -108,7 +114,7 @@ class Checkpoint:
 
     def _fetch_weights(self) -> list[Path]:
         if not self._weight_files:
-            self._weight_files.extend(weight_files(self.base, self.config))
+            self._weight_files.extend(self.base.fetch_named(*weight_names(self.base, self.config)))
         return self._weight_files
 
 

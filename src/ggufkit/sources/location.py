@@ -129,6 +129,16 @@ def find(model: _PathOrId, reporter: Reporter, revision: str | None = None) -> P
     return _at_address(HubAddress(hub_id["repository"], hub_id["tag"]), revision, reporter)
 
 
+def names_a_repository(model: str) -> bool:
+    """Whether `find` would give a folder or a whole repository. The Hub is not asked."""
+    if os.path.lexists(path := user_path(model)):
+        return os.path.isdir(path)  # noqa: PTH112 (never raises)
+    if address := parse_address(model):
+        return not address.tag and not address.path
+    hub_id = HUB_ID.fullmatch(model)
+    return hub_id is not None and not hub_id["tag"] and path.suffix.lower() not in _FILE_SUFFIXES
+
+
 def hub_repository(
     hub_id: str, revision: str | None, reporter: Reporter, first: Sequence[str] = _CONFIGS
 ) -> Repository:

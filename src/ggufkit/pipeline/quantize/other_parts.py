@@ -7,6 +7,7 @@ from ggufkit.convert.options import MMPROJ, MTP
 from ggufkit.format.metadata import EFFORT_KEY, Metadata, string
 from ggufkit.format.model import Model
 from ggufkit.imatrix.matching import CALIBRATED, provenance_keys
+from ggufkit.pipeline.fitting import planned_model
 from ggufkit.pipeline.other_files import output_beside, plan_part, require_distinct, sixteen_bit
 from ggufkit.pipeline.outputs import OutputJob
 from ggufkit.pipeline.quantize.drafts import plan_drafts
@@ -41,15 +42,24 @@ def plan_other_parts(
         plans.append(plan_drafts(text, parts[MTP], for_draft, reporter))
     others = [job.output for plan in plans for job in plan.outputs]
     require_distinct([*others, *filter(None, [text.outputs[0].output, text.rules_output])] if plans else [])
-    if plans and text.job.targets[0].has_size:
-        sizes = (
-            f"{plan.outputs[0].output.path.name} ({human_size(plan.outputs[0].max_size)})"
-            if len(plan.outputs) == 1
-            else "the drafts"
-            for plan in plans
-        )
-        reporter.note(f"The target is for the text model alone. It does not count {' or '.join(sizes)}.")
+    if (target := text.job.targets[0]).gpu and MTP in parts:
+        reporter.note("The draft is optional, so no VRAM is left for it.")
+    elif plans and target.has_size and not target.gpu:
+        names = " or ".join(map(_described, plans))
+        reporter.note(f"The target is for the text model alone. It does not count {names}.")
     return plans
+
+
+def _described(plan: QuantizePlan) -> str:
+    job, *more = plan.outputs
+    return "the drafts" if more else f"{job.output.path.name} ({human_size(job.max_size)})"
+
+
+def planned_projector(part: Model, options: Quantization) -> Model:
+    """With the types that it will be written in, which calibration does not change."""
+    preset = projector_preset(options) or sixteen_bit(part)
+    overrides = Overrides(pure=True, allow_requantize=options.allow_requantize)
+    return planned_model(plan_part(part, preset, overrides, True, Reporter()))
 
 
 def _plan_projector(text: QuantizePlan, part: Model, reporter: Reporter) -> QuantizePlan:

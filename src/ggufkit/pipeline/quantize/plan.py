@@ -21,8 +21,9 @@ from ggufkit.pipeline.outputs import OutputJob
 from ggufkit.pipeline.preflight import check_before_writing
 from ggufkit.pipeline.quantize.drafts import divide_overrides
 from ggufkit.pipeline.quantize.job import QuantizeJob, QuantizePlan
-from ggufkit.pipeline.quantize.models import plan_outputs
+from ggufkit.pipeline.quantize.models import ModelPlanner
 from ggufkit.pipeline.quantize.other_parts import plan_other_parts, projector_preset
+from ggufkit.pipeline.quantize.vram import projector_bytes
 from ggufkit.pipeline.scheduler import Scheduler
 from ggufkit.pipeline.shards import kept_split, require_splittable
 from ggufkit.pipeline.source import open_parts
@@ -60,7 +61,11 @@ def plan_quantize(job: QuantizeJob, reporter: Reporter) -> QuantizePlan:
     if destination.keep_split:
         destination = replace(destination, split=kept_split(part, reporter))
     require_splittable(part, destination.split)
-    outputs = plan_outputs(part, targets, overrides, bool(imatrix or corpus), destination, reporter)
+    others = dict(parts)
+    if MMPROJ in job.source.parts.declined or (is_gguf(part.files[0]) and not options.mmproj_type):
+        others.pop(MMPROJ, None)  # it was opened only to encode images
+    weighted, projector = bool(imatrix or corpus), projector_bytes(job, part, others, reporter)
+    outputs = ModelPlanner(part, overrides, weighted, destination, projector, reporter).outputs(targets)
     if all(output.target.skips_calibration for output in outputs):
         corpus = None
     rules = _rules_output(user_path(options.save_plan), outputs[0]) if options.save_plan else None
@@ -71,9 +76,7 @@ def plan_quantize(job: QuantizeJob, reporter: Reporter) -> QuantizePlan:
         data = with_draft(data, parts.get(MTP))
     plan = QuantizePlan(job, part, content, outputs, keys, imatrix, data, measures, scheduler, rules)
     _require_reachable(plan)
-    if MMPROJ in job.source.parts.declined or (is_gguf(part.files[0]) and not options.mmproj_type):
-        parts.pop(MMPROJ, None)  # it was opened only to encode images
-    return replace(plan, others=plan_other_parts(plan, parts, for_draft, reporter))
+    return replace(plan, others=plan_other_parts(plan, others, for_draft, reporter))
 
 
 def _require_reachable(plan: QuantizePlan) -> None:

@@ -36,8 +36,8 @@ def other_weight_files(repository: Repository) -> list[str]:
     return [name for name in _candidates(repository) if not name.startswith(_STANDARD_STEMS)]
 
 
-def weight_files(repository: Repository, config: Config) -> list[Path]:
-    """The files that transformers would load, or else the one set that can be meant. They are downloaded."""
+def weight_names(repository: Repository, config: Config) -> list[str]:
+    """The files that transformers would load, or else the one set that can be meant."""
     if named := config.text("transformers_weights", ""):
         refuse_outside(config.path, [named])
         _refuse_missing(repository, [named], f"the weights that {config.path.name} names")
@@ -52,7 +52,7 @@ def weight_files(repository: Repository, config: Config) -> list[Path]:
         names = _only_set(repository)
     if stale_index:
         repository.reporter.note(f"{stale_index} lists no file that is there. Using {listing(names, 2)}.")
-    return repository.fetch_named(*names)
+    return names
 
 
 def _listed_shards(repository: Repository, index_name: str) -> list[str]:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -43,11 +43,13 @@ def without_wrappers(name: str) -> str:
     return _OUTER_WRAPPERS.sub("", _WRAPPERS.sub("", name))
 
 
-def read_weights(files: Sequence[Path], reporter: Reporter) -> dict[str, Tensor]:
+def read_weights(
+    files: Sequence[Path], reporter: Reporter, read: Callable[[Path, Reporter], dict[str, Tensor]] = read_file
+) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     origins: dict[str, str] = {}
     for path in files:
-        for stored_name, tensor in read_file(path, reporter).items():
+        for stored_name, tensor in read(path, reporter).items():
             name = _plain_name(path, stored_name)
             if name in tensors:
                 raise GgufkitError(
