@@ -19,6 +19,7 @@ from fixtures.projectors import picture, qwen
 from fixtures.readers import metadata_of
 from fixtures.retrieval import DOCUMENTS, QUERY, save_bert_reranker, serving
 from ggufkit.evaluate import plot
+from ggufkit.runtime.units import human_size
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::ggufkit.GgufkitWarning")]
 
@@ -142,6 +143,9 @@ def test_the_card_lists_and_uploads_every_file(gguf, qwen3_5, no_plot):
     (model, _, projector), draft = server_options(card.text), server_options(card.text, 1)[2]
     assert {Path(name).name for name in (model, projector, draft)} <= files and draft == f"./mtp-{model[2:]}"
     assert card.data.pipeline_tag == "image-text-to-text" and "do not pull this repository" in card.text
+    assert "\nollama run" not in card.text and " --no-mmproj --spec-type draft-mtp " in card.text
+    fit = gguf("inspect", f"out/{model}", "--ctx", 0, "--json").json["summary"]["fit"]
+    assert fit["projector"] and f"| {human_size(fit['total'])} |" in card.text
 
 
 def test_a_reranker_is_served_as_one(gguf, llama, no_plot):

@@ -66,6 +66,7 @@ def assert_scores(result, expected, got, next_tokens):
     assert result.tokens == len(divergences)
     assert file.divergence == pytest.approx(divergences.mean(), rel=1e-3)
     assert file.standard_error == pytest.approx(divergences.std(ddof=1) / result.tokens**0.5, rel=1e-3)
+    assert file.chunk_errors == pytest.approx(divergences.reshape(result.chunks, -1).mean(1), rel=1e-3)
     assert file.percentile_99 == pytest.approx(np.percentile(divergences, 99), rel=1e-3)
     assert [result.reference_perplexity, file.perplexity] == pytest.approx(perplexities, rel=1e-3)
     assert file.top_agreement == (p.argmax(-1) == q.argmax(-1)).double().mean()
@@ -170,6 +171,15 @@ def test_the_table_has_a_row_for_each_file(gguf, tiny_gguf, rounded):
     assert reference.split() == ["reference", exact.split()[-2]]
     assert outcome.out.splitlines()[-1] == "Wrote plot.png"
     assert Path("plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_a_file_that_a_smaller_one_beats_is_marked(gguf, tiny_gguf, rounded):
+    changed(tiny_gguf, "bent.gguf", "output_norm.weight", 30)
+    out = gguf("eval", "bent.gguf", rounded, "--reference", tiny_gguf, *SHORT, "--plot", "plot.svg").out
+    assert ", beaten " in out.splitlines()[1] and ", recommended " in out.splitlines()[2]
+    assert f"Leave out bent.gguf: it is beaten by {rounded}" in out
+    assert all(f"{words} -->" in Path("plot.svg").read_text("utf-8") for words in ("(beaten)", "excellent"))
 
 
 @pytest.mark.slow

@@ -7,7 +7,8 @@ import matplotlib
 import pytest
 
 from ggufkit.evaluate.plot import Point, draw, write_plot
-from ggufkit.pipeline.evaluate import _short_names
+from ggufkit.evaluate.ranking import BANDS
+from ggufkit.pipeline.score_plot import short_names
 from ggufkit.storage.output import Output
 
 MIB = 2**20
@@ -43,6 +44,18 @@ def test_what_a_log_scale_cannot_show_is_named(others):
         "Not drawn: broken (its logits are not finite)",
     ]
     assert len(figure.axes[0].texts) == len(others)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("divergence", "names"), [(0.001, "excellent good"), (3, "fair poor")])
+def test_the_nearest_other_band_comes_into_view(divergence, names):
+    bands = BANDS["KL divergence"]
+    (axes,) = draw({"": [Point("only", MIB, divergence, mark="recommended")]}, bands=bands).axes
+    labels = axes.child_axes[0].get_yticklabels()
+    assert [label.get_text() for label in labels] == names.split()
+    below, above = (label.get_position()[1] for label in labels)
+    assert below < bands[names.split()[0]] < above
+    assert [line.get_marker() for line in axes.lines if line.get_markevery() != []] == ["*"]
 
 
 @pytest.mark.filterwarnings("error")
@@ -82,8 +95,9 @@ def test_without_matplotlib_the_error_names_the_extra(gguf, monkeypatch):
         ("tiny-4.25bpw.gguf tiny-4.5bpw.gguf", "4.25bpw 4.5bpw"),
         ("tiny-Q4_0.gguf tiny-Q4_0-best.gguf", "Q4_0 Q4_0-best"),
         ("out/fast/Q4_0.gguf out/best/Q4_0.gguf", "fast/Q4_0 best/Q4_0"),
+        ("tiny-Q4_0.gguf tiny-Q8_0-00001-of-00002.gguf", "Q4_0 Q8_0"),
         ("out/tiny-Q4_0.gguf", "tiny-Q4_0"),
     ],
 )
 def test_labels_keep_what_tells_files_apart(paths, labels):
-    assert _short_names([Path(path) for path in paths.split()]) == labels.split()
+    assert short_names([Path(path) for path in paths.split()]) == labels.split()

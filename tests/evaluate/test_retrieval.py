@@ -43,6 +43,7 @@ def test_a_reranker_is_scored_against_its_source_with_segment_types(reranker, gg
     first, second = result["files"]
     assert result["agreement_without_segments"] == first["rank_agreement"] == pytest.approx(agreement)
     assert first["score_error"] < 1e-5
+    assert second["chunk_errors"] == pytest.approx([second["score_error"]])  # there is one query
     served = served_scores(llama, small, QUERY, DOCUMENTS)
     assert second["score_error"] == pytest.approx(np.abs(served - plain).mean(), rel=0.25)
     assert (result["metric"], result["chunks"], first["divergence"]) == ("rank agreement", 5, None)

@@ -170,6 +170,8 @@ def test_the_disk_must_hold_all_the_files_together(gguf, tiny_gguf, monkeypatch)
         ("m.gguf Q4_0,Q8_0 --target-size 1M", 2, "at most one type"),
         ("m.gguf Q4_0,Q8_0 --save-plan plan.txt", 2, "--save-plan cannot"),
         ("m.gguf Q4_0 --eval-chunks 2", 2, "Add --card"),
+        ("m.gguf Q4_0 --repo me/m", 2, "Add --card"),
+        ("m.gguf Q4_0 --card --repo me/m;ls -o out/", 2, "OWNER/NAME"),
         ("m.gguf Q4_0 --card --eval-file absent.txt -o out/", 1, "absent.txt"),
         ("m.gguf Q4_0,Q8_0 -o m.gguf/", 1, "Cannot write in m.gguf"),
         ("absent.gguf Q4_0,Q8_0 -o new/out/", 1, "does not exist"),

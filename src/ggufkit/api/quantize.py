@@ -149,6 +149,7 @@ def quantize_many(
     card: bool = False,
     eval_texts: Sequence[StrPath] = (),
     eval_chunks: int | None = None,
+    repo: str | None = None,
     tokenizer: object = None,
     on_event: EventCallback | None = None,
     **options: Any,
@@ -157,12 +158,12 @@ def quantize_many(
 
     `options` are those of `quantize_model`, but for `save_plan`. A target may be a list, for a file of each
     size, and `file_types` may then be empty. `card` scores the files, on `eval_texts` or on the shipped
-    evaluation text, and writes README.md and a plot beside them.
+    evaluation text, and writes README.md and a plot beside them. Its commands name the repository `repo`.
     """
     if isinstance(file_types, str) or isinstance(eval_texts, str | Path):
         raise UsageError("`file_types` and `eval_texts` are lists, not one item.")
-    if not card and (eval_texts or eval_chunks is not None):
-        raise UsageError("--eval-file and --eval-chunks apply to the card.", "Add --card.")
+    if not card and (eval_texts or eval_chunks is not None or repo is not None):
+        raise UsageError("--eval-file, --eval-chunks and --repo apply to the card.", "Add --card.")
     if unknown := options.keys() - _SHARED_KEYWORDS:
         raise TypeError(f"quantize_many() got an unexpected keyword argument {min(unknown)!r}")
 
@@ -178,10 +179,10 @@ def quantize_many(
         destination = _for_several(_spec(Destination.of, options, output, inputs), len(targets))
         job = QuantizeJob(source, targets, quantization, compute, destination, is_batch=True)
         if options.get("dry_run"):
-            return batch.preview(batch.plan_batch(job, card_text, reporter), reporter)
+            return batch.preview(batch.plan_batch(job, card_text, repo, reporter), reporter)
         job.require_imatrix()
         with created_folder(destination.path if destination.is_folder else destination.path.parent):
-            return batch.execute(batch.plan_batch(job, card_text, reporter), reporter)
+            return batch.execute(batch.plan_batch(job, card_text, repo, reporter), reporter)
 
 
 def _spec(build: Callable[..., Spec], options: Mapping[str, Any], *leading: Any) -> Spec:

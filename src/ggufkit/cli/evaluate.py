@@ -1,19 +1,14 @@
 """`gguf eval`."""
 
-import math
-import textwrap
 from typing import Annotated
 
 import typer
 from typer import Argument
 
 import ggufkit
-from ggufkit.cli import options, terminal
+from ggufkit.cli import options
 from ggufkit.cli.options import Repeated, option
 from ggufkit.cli.terminal import show, show_json, showing_events
-from ggufkit.runtime.units import human_size, plural
-
-_HEADINGS = ("file", "size", "bpw", "KL divergence", "99th pct", "perplexity", "same top")
 
 
 def evaluate(
@@ -77,65 +72,9 @@ def evaluate(
     if as_json:
         show_json(result)
     else:
-        show_table = _show_table if result.metric == "KL divergence" else _show_retrieval_table
-        show_table(result, [file for file in files if file not in result.skipped])
+        from ggufkit.cli.scores import show_scores  # imports numpy
+
+        show_scores(result, [file for file in files if file not in result.skipped])
         if result.plot:
             show(f"Wrote {result.plot}")
     raise typer.Exit(0 if all(file.finite for file in result.files) else 1)
-
-
-def _show_retrieval_table(result: "ggufkit.Evaluation", names: list[str]) -> None:
-    from ggufkit.pipeline.score_table import score_table
-
-    table = score_table(result)
-    rows = [(*_HEADINGS[:3], *table.headings)]
-    rows += [
-        (*_facts(name, file), *cells)
-        for name, file, cells in zip(names, result.files, table.rows, strict=True)
-    ]
-    show(
-        *terminal.columns(rows, right=range(1, len(rows[0])), indent=""),
-        "",
-        f"Reference: {result.reference}",
-        f"Scored {plural(result.tokens, 'token')} of {', '.join(result.datasets)}.",
-        *textwrap.wrap(table.meaning, 100),
-    )
-
-
-def _show_table(result: "ggufkit.Evaluation", names: list[str]) -> None:
-    # One number of decimals lines the column up, and the best file still gets three digits.
-    least = min((file.divergence for file in result.files if file.divergence), default=1.0)
-    decimals = min(max(2 - math.floor(math.log10(least)), 4), 7)
-    rows = [
-        _HEADINGS,
-        *(_row(name, file, decimals) for name, file in zip(names, result.files, strict=True)),
-        ("reference", "", "", "", "", _perplexity(result.reference_perplexity or 0), ""),
-    ]
-    show(
-        *terminal.columns(rows, right=range(1, len(_HEADINGS)), indent=""),
-        "",
-        f"Reference: {result.reference}",
-        f"Scored {plural(result.tokens, 'token')} in {plural(result.chunks, 'chunk')} of "
-        f"{', '.join(result.datasets)}. KL divergence is in nats, +/- its standard error.",
-    )
-
-
-def _facts(name: str, file: "ggufkit.FileScore") -> tuple[str, ...]:
-    return name, human_size(file.size), f"{file.bits_per_weight:.2f}"
-
-
-def _row(name: str, file: "ggufkit.FileScore", decimals: int) -> tuple[str, ...]:
-    facts = _facts(name, file)
-    if file.perplexity is None:
-        return *facts, "not finite", "-", "-", "-"
-    return (
-        *facts,
-        f"{file.divergence:.{decimals}f} +/- {file.standard_error:.{decimals}f}",
-        f"{file.percentile_99:.{decimals - 1}f}",
-        _perplexity(file.perplexity),
-        f"{file.top_agreement:.1%}",
-    )
-
-
-def _perplexity(value: float) -> str:
-    return f"{value:.3f}" if value < 1e6 else f"{value:.2e}"

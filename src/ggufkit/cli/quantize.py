@@ -102,6 +102,7 @@ def quantize(
         Repeated, option("TEXT", "Text that the model card scores. [default: a shipped text]")
     ] = None,
     eval_chunks: Annotated[int | None, option("N", "Chunks of it. [default: all]")] = None,
+    repo: Annotated[str | None, option("OWNER/NAME", "The repository that the card's commands name.")] = None,
     model_name: options.ModelName = None,
     vocab_type: options.VocabType = None,
     pre: options.Pre = None,
@@ -190,7 +191,7 @@ def quantize(
         force=force,
     )
     has_list = "," in (file_type or "") or any(map(is_list, targets))
-    if not has_list and not (card or eval_file or eval_chunks is not None):
+    if not has_list and not (card or eval_file or eval_chunks is not None or repo is not None):
         with showing_events(quiet) as on_event:
             result = ggufkit.quantize_model(
                 model, file_type, output, save_plan=save_plan, on_event=on_event, **shared
@@ -200,7 +201,7 @@ def quantize(
     if save_plan:
         raise UsageError("--save-plan cannot be used with a list of types or targets, or with --card.")
     types = [name for name in (file_type or "").split(",") if name.strip()]
-    shared |= {"card": card, "eval_texts": eval_file or (), "eval_chunks": eval_chunks}
+    shared |= {"card": card, "eval_texts": eval_file or (), "eval_chunks": eval_chunks, "repo": repo}
     with showing_events(quiet) as on_event:
         batch = ggufkit.quantize_many(model, types, output, on_event=on_event, **shared)
     report_batch(batch, dry_run, as_json)

@@ -126,11 +126,25 @@ def report_batch(batch: Batch, dry_run: bool, as_json: bool) -> None:
     if batch.card:
         show(f"Model card: {batch.card}")
     if not dry_run:
-        show(*_ways_to_run(sorted(batch.files, key=lambda file: file.size)[(len(batch.files) - 1) // 2]))
+        _close_batch(batch)
+
+
+def _close_batch(batch: Batch) -> None:
+    from ggufkit.cli.scores import show_scores  # imports numpy
+    from ggufkit.pipeline.advice import example_of
+    from ggufkit.publish.launch import ANY_REPOSITORY
+
+    if batch.evaluation:
+        show("")
+        show_scores(batch.evaluation, [file.path.name for file in batch.evaluation.files])
+    show(*_ways_to_run(example_of(batch)))
     if batch.card and batch.uploads:
         # Each file is named, because the folder may hold private ones, or files of older weights.
         names = (f"--include {shell_word(glob.escape(path.name))}" for path in batch.uploads)
-        upload = f"hf upload USER/REPOSITORY {shell_path(batch.card.parent)} . {' '.join(names)}"
+        repository = batch.repo or ANY_REPOSITORY
+        upload = f"hf upload {repository} {shell_path(batch.card.parent)} . {' '.join(names)}"
+        if not batch.repo:
+            show("", f"The card's commands say {repository}. Run this again with --repo to name yours.")
         show("", "Read the card, then publish this run's files:", f"  {upload}")
 
 

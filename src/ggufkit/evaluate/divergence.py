@@ -21,6 +21,7 @@ from ggufkit.engine.machine import Machine
 from ggufkit.engine.network import Network
 from ggufkit.engine.runner import Runner
 from ggufkit.evaluate.logits import Comparison, Doubles
+from ggufkit.evaluate.retrieval import group_means
 from ggufkit.families import network_of
 from ggufkit.format.model import Model
 from ggufkit.runtime.budget import Footprint
@@ -40,6 +41,7 @@ class Score:
     percentile_99: float
     perplexity: float
     top_agreement: float
+    chunk_errors: tuple[float, ...]
 
 
 def scored_count(model: Model, chunk: Sequence[int]) -> int:
@@ -75,12 +77,14 @@ class Reference:
         if (divergences := _divergences(comparisons)) is None:
             return None
         agrees = np.concatenate([part.reference.top_token == part.file.top_token for part in comparisons])
+        counts = [scored_count(self.model, chunk) for chunk in self.chunks]
         return Score(
             divergence=max(0.0, float(divergences.mean())),  # rounding can take it just below
             standard_error=float(divergences.std(ddof=1)) / math.sqrt(len(divergences)),
             percentile_99=max(0.0, float(np.percentile(divergences, 99))),
             perplexity=_perplexity(np.concatenate([part.file.nll for part in comparisons])),
             top_agreement=float(agrees.mean()),
+            chunk_errors=group_means(divergences, counts),
         )
 
     def divergences(self, model: Model, name: str) -> Doubles | None:

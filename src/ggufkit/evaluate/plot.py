@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from itertools import cycle
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Literal
 
 from ggufkit.runtime.errors import GgufkitError, UsageError, listing
 from ggufkit.storage.output import Output, write_whole
@@ -28,6 +28,11 @@ _STYLE = {
     "grid.color": "0.9",
     "svg.hashsalt": "ggufkit",  # the same points give the same bytes
 }
+Mark = Literal["recommended", "beaten"]
+_MARKS: dict[Mark, dict[str, Any]] = {
+    "recommended": {"marker": "*", "markersize": 13, "color": "#146c2e"},
+    "beaten": {"marker": "X", "markersize": 7, "color": "0.4"},
+}
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,7 @@ class Point:
     size: int
     divergence: float
     error: float | None = None
+    mark: Mark | None = None
 
     @property
     def on_log_scale(self) -> bool:
@@ -45,6 +51,7 @@ class Point:
 
 
 Series = Mapping[str, Sequence[Point]]
+Bands = Mapping[str, float]  # where each of four ends, from the best to the worst
 
 
 def check_plot(output: Output) -> None:
@@ -60,7 +67,13 @@ def check_plot(output: Output) -> None:
 
 
 def write_plot(
-    series: Series, output: Output, *, title: str = "", joined: bool = False, axis: str = KL_AXIS
+    series: Series,
+    output: Output,
+    *,
+    title: str = "",
+    joined: bool = False,
+    axis: str = KL_AXIS,
+    bands: Bands | None = None,
 ) -> None:
     """Each series has its own color and marker, and with `joined` a line. Several get a legend."""
     check_plot(output)
@@ -70,11 +83,14 @@ def write_plot(
     undated = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(kind)
     # No pyplot, and settings that last for this block only: the caller's figures and style stay apart.
     with style.context(_STYLE, after_reset=True):
-        draw(series, title=title, joined=joined, axis=axis).savefig(picture, format=kind, metadata=undated)
+        figure = draw(series, title=title, joined=joined, axis=axis, bands=bands)
+        figure.savefig(picture, format=kind, metadata=undated)
     write_whole(output, picture.getvalue())
 
 
-def draw(series: Series, *, title: str = "", joined: bool = False, axis: str = KL_AXIS) -> Figure:
+def draw(
+    series: Series, *, title: str = "", joined: bool = False, axis: str = KL_AXIS, bands: Bands | None = None
+) -> Figure:
     from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
 
@@ -92,16 +108,21 @@ def draw(series: Series, *, title: str = "", joined: bool = False, axis: str = K
         shown = sorted((point for point in members if point.on_log_scale), key=lambda point: point.size)
         xs, ys = [point.size / scale for point in shown], [point.divergence for point in shown]
         color = f"C{index}"
-        handles += axes.plot(xs, ys, marker + "-" * joined, color=color, markersize=5, linewidth=1)
+        plain = [at for at, point in enumerate(shown) if not point.mark]
+        style = marker + "-" * joined
+        handles += axes.plot(xs, ys, style, color=color, markersize=5, linewidth=1, markevery=plain)
         for point, x, y in zip(shown, xs, ys, strict=True):
             up = point.error or 0
             down = min(up, 0.9 * y)  # a log scale has no room for a bar that reaches zero
+            own = _MARKS[point.mark]["color"] if point.mark else None
+            if point.mark:
+                axes.plot(x, y, linestyle="", zorder=3, **_MARKS[point.mark])
             if up:
-                axes.errorbar(x, y, [[down], [up]], fmt="none", color=color, capsize=2.5, linewidth=1)
-            text = fonts.escape(point.label, _LONGEST_LABEL)
-            labels.append(Label(text, x, y, y - down, y + up, color if len(series) > 1 else "0.15"))
+                axes.errorbar(x, y, [[down], [up]], fmt="none", color=own or color, capsize=2.5, linewidth=1)
+            text = fonts.escape(point.label, _LONGEST_LABEL) + (f" ({point.mark})" if point.mark else "")
+            labels.append(Label(text, x, y, y - down, y + up, own or (color if len(series) > 1 else "0.15")))
 
-    _scale_axes(axes, empty=not labels)
+    _scale_axes(axes, bands, empty=not labels)
     axes.set(xlabel=f"File size ({unit})", ylabel=axis)
     axes.set_title(fonts.escape(title, 80), family=fonts.families, size=11)
     if len(series) > 1:
@@ -119,11 +140,14 @@ def draw(series: Series, *, title: str = "", joined: bool = False, axis: str = K
     return figure
 
 
-def _scale_axes(axes: Axes, empty: bool) -> None:
+def _scale_axes(axes: Axes, bands: Bands | None, empty: bool) -> None:
     from matplotlib.ticker import LogLocator, NullFormatter
+
+    from ggufkit.evaluate.plot_bands import draw_bands, limits_with_bands
 
     axes.margins(0.12)
     low, high = (0.001, 1.0) if empty else axes.get_ylim()
+    low, high = limits_with_bands(low, high, bands or {})
     spare = math.sqrt(max(1, 4 * low / high))  # so that close points still get ticks around them
     axes.set_ylim(low / spare, high * spare)
     steps = (1, 1.5, 2, 3, 5, 7) if high / low < 10 else (1, 2, 5) if high / low < 3000 else (1,)
@@ -132,3 +156,5 @@ def _scale_axes(axes: Axes, empty: bool) -> None:
     axes.yaxis.set_minor_formatter(NullFormatter())
     axes.ticklabel_format(axis="x", style="plain", useOffset=False)
     axes.grid()
+    if bands:
+        draw_bands(axes, bands)

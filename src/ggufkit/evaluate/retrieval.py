@@ -67,3 +67,8 @@ def agreements(wanted: Doubles, found: Doubles, counts: Sequence[int]) -> tuple[
 
 def standard_error(values: Doubles) -> float:
     return float(values.std(ddof=1)) / math.sqrt(len(values)) if len(values) > 1 else 0.0
+
+
+def group_means(errors: Doubles, counts: Sequence[int]) -> tuple[float, ...]:
+    """Of each chunk's tokens, or each query's pairs. Rounding can take one just below zero."""
+    return tuple(max(0.0, float(group.mean())) for group in np.split(errors, np.cumsum(counts)[:-1]))

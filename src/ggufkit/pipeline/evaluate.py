@@ -1,23 +1,22 @@
 """Measuring how far files are from the model that they were made from."""
 
-import math
-import re
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from pathlib import Path
 
 from ggufkit.engine.network import Network
 from ggufkit.evaluate.comparable import require_positions, require_scorable, shared_vocabulary
-from ggufkit.evaluate.plot import KL_AXIS, Point, check_plot, write_plot
+from ggufkit.evaluate.plot import check_plot
 from ggufkit.families import network_of
 from ggufkit.format.header import is_gguf
 from ggufkit.format.model import DEPENDENT, FLOAT_TYPES, POOLED, PURPOSE_NAMES, Model, bits_per_weight
 from ggufkit.format.reader import read_model
 from ggufkit.format.shards import SHARD_NAME
 from ggufkit.imatrix.formats import holds_imatrix
+from ggufkit.pipeline.advice import ranked
 from ggufkit.pipeline.calibration import CalibrationData, open_corpus, tokenize_corpus
 from ggufkit.pipeline.results import Evaluation, FileScore
 from ggufkit.pipeline.scheduler import Schedule, Scheduler
+from ggufkit.pipeline.score_plot import plot_evaluation
 from ggufkit.pipeline.source import locate_file, open_model
 from ggufkit.pipeline.specs import Calibration, Compute, Source, StrPath
 from ggufkit.runtime.errors import GgufkitError
@@ -25,12 +24,6 @@ from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.units import plural
 from ggufkit.storage.output import Output
 
-_WORD_END = re.compile(r"[-/\\]|(?<!\d)\.|\.(?!\d)")  # but not a decimal point
-_AXES = {
-    "KL divergence": ("KL divergence", KL_AXIS),
-    "cosine": ("Cosine distance", "Mean cosine distance (1 - cosine; lower is better)"),
-    "rank agreement": ("Score error", "Mean score error (logits; lower is better)"),
-}
 _DECODED_PER_SECOND = 1e8  # weights of a block type
 _OPERATIONS_PER_LOGIT = 400  # that take as long as its softmax and comparison
 
@@ -77,6 +70,7 @@ def evaluate(
     else:
         scores, perplexity, tokens = _score(named, data, shared, scheduler, reporter)
         result = replace(result, reference_perplexity=perplexity, files=tuple(scores), tokens=tokens)
+    result = ranked(result)
     if plot:
         plot_evaluation(result, plot)
     return result
@@ -181,30 +175,3 @@ def _schedule(data: CalibrationData, files: Sequence[Network], tokens: int, sche
     work = f"Evaluating {plural(len(files), 'file')} on {data.description}"
     disk = 2 * max(footprint.disk for footprint in passes)
     return scheduler.schedule(work, [*passes, comparison_footprint(reference, data.chunks)], seconds, disk)
-
-
-def plot_evaluation(result: Evaluation, output: Output) -> None:
-    labels = _short_names([file.path for file in result.files])
-    points = [
-        Point(label, file.size, _distance(file), file.standard_error)
-        for label, file in zip(labels, result.files, strict=True)
-    ]
-    name, axis = _AXES[result.metric]
-    title = f"{name} from {Path(result.reference).resolve().name} on {plural(result.tokens, 'token')}"
-    write_plot({"": points}, output, title=title, axis=axis)
-
-
-def _distance(file: FileScore) -> float:
-    """What is zero for the reference, and so suits a log scale."""
-    distances = file.divergence, file.score_error, None if file.cosine is None else 1 - file.cosine
-    return next((distance for distance in distances if distance is not None), math.nan)
-
-
-def _short_names(paths: Sequence[Path]) -> list[str]:
-    """Without the words that all begin with, and with folders only where names are the same."""
-    names = [path.stem for path in paths]
-    if len(set(names)) < len(set(paths)):
-        names = [str(path.absolute()).removesuffix(".gguf") for path in paths]
-    ends = [match.end() for match in _WORD_END.finditer(names[0])] if len(set(names)) > 1 else []
-    cut = max((end for end in ends if all(name[:-1].startswith(names[0][:end]) for name in names)), default=0)
-    return [name[cut:] for name in names]

@@ -46,7 +46,8 @@ def score_embeddings(
                 continue
             mean, least = 1 - float(distances.mean()), 1 - float(distances.max())
             error = retrieval.standard_error(distances)
-            scores.append(replace(blank, cosine=mean, least_cosine=least, standard_error=error))
+            figures = replace(blank, cosine=mean, least_cosine=least, standard_error=error)
+            scores.append(replace(figures, chunk_errors=tuple(distances.tolist())))
     return scores
 
 
@@ -81,7 +82,8 @@ def score_rerankers(
             figures = replace(
                 blank, rank_agreement=ranks, top_agreement=top, score_error=float(errors.mean())
             )
-            scores.append(replace(figures, standard_error=retrieval.standard_error(errors)))
+            error, each = retrieval.standard_error(errors), retrieval.group_means(errors, counts)
+            scores.append(replace(figures, standard_error=error, chunk_errors=each))
     return scores, ceiling
 
 

@@ -128,6 +128,9 @@ class FileScore:
     least_cosine: float | None = None
     rank_agreement: float | None = None  # a reranker's, from 0 to 1
     score_error: float | None = None  # its mean, in logits
+    chunk_errors: tuple[float, ...] = ()  # each chunk's KL divergence or cosine distance, or query's error
+    quality: str | None = None  # excellent, good, fair or poor
+    beaten_by: Path | None = None  # a file that is no larger, and clearly better
 
 
 @dataclass(frozen=True)
@@ -147,6 +150,7 @@ class Evaluation:
     agreement_without_segments: float | None = (
         None  # the reference's own, if llama.cpp loses its segment types
     )
+    recommended: Path | None = None  # None if every file is poor
 
 
 @dataclass(frozen=True)
@@ -160,6 +164,7 @@ class Batch:
     evaluation: Evaluation | None
     estimate: Estimate | None  # after a dry run, without the card
     uploads: tuple[Path, ...] = ()  # every file that the card describes, itself included
+    repo: str | None = None  # the repository that the card's commands name
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
-"""The figures of an embedding model's or a reranker's evaluation as text, for the terminal and for cards."""
+"""An evaluation's figures as text, for the terminal and for cards."""
 
 from dataclasses import dataclass
 
+from ggufkit.evaluate.ranking import BANDS
 from ggufkit.pipeline.results import Evaluation, FileScore
 from ggufkit.runtime.units import plural
 
@@ -17,7 +18,13 @@ class ScoreTable:
 
 def score_table(result: Evaluation) -> ScoreTable:
     headings: tuple[str, ...]
-    if result.metric == "cosine":
+    if result.metric == "KL divergence":
+        headings, cells = ("KL divergence", "same top"), _divergence_cells
+        meaning = (
+            "KL divergence is how far a file's predictions are from the source model's: the mean in nats, "
+            "with its standard error. Lower is better. Same top is how often both have the same top token."
+        )
+    elif result.metric == "cosine":
         headings, cells = ("cosine", "least cosine"), _embedding_cells
         meaning = (
             "Cosine is the mean similarity of a file's embedding to the reference's, +/- its standard error, "
@@ -39,6 +46,19 @@ def score_table(result: Evaluation) -> ScoreTable:
     return ScoreTable(
         headings, tuple(cells(file) if file.finite else not_finite for file in result.files), meaning
     )
+
+
+def bands_meaning(metric: str) -> str:
+    *limits, _ = BANDS[metric].values()
+    scale, side = "score error" if metric == "rank agreement" else metric, "below"
+    if metric == "cosine":
+        side, limits = "above", [1 - limit for limit in limits]
+    excellent, good, fair = (f"{side} {limit:g}" for limit in limits)
+    return f"Quality goes by the {scale}: excellent {excellent}, good {good}, fair {fair}, or else poor."
+
+
+def _divergence_cells(file: FileScore) -> tuple[str, ...]:
+    return f"{file.divergence:.6f} +/- {file.standard_error:.6f}", f"{file.top_agreement:.1%}"
 
 
 def _embedding_cells(file: FileScore) -> tuple[str, ...]:

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+ANY_REPOSITORY = "USER/REPOSITORY"
 _UBATCH, _LONGEST_PAIR = 512, 2048  # the first is llama.cpp's default
 # Without the last, build 9222 drafts 16 tokens at every step, however unsure it is.
-_DRAFTING = "--spec-type draft-mtp --spec-draft-n-max 3"
+DRAFTING = "--spec-type draft-mtp --spec-draft-n-max 3"
 _APART = "Use the projector or the draft: with both, llama-server (build 9222) crashes on an image."
 
 
@@ -23,18 +24,21 @@ class Launch:
         return f"-m {self.model}" + (f" --mmproj {self.projector}" if self.projector else "")
 
     @property
-    def servers(self) -> list[str]:
-        """A draft has a line of its own, without the projector."""
-        command = f"llama-server {self.files}"
-        if self.purpose == "embedding":
-            return [f"{command} --embeddings"]
+    def options(self) -> str:
+        """What llama-server needs for this kind of model, after a space."""
         if self.purpose == "reranker":  # a query and its document must fit one ubatch
             ubatch = min(self.context, _LONGEST_PAIR)
-            return [f"{command} --reranking" + f" -ub {ubatch}" * (ubatch > _UBATCH)]
-        if not self.draft:
+            return " --reranking" + f" -ub {ubatch}" * (ubatch > _UBATCH)
+        return " --embeddings" * (self.purpose == "embedding")
+
+    @property
+    def servers(self) -> list[str]:
+        """A draft has a line of its own, without the projector."""
+        command = f"llama-server {self.files}{self.options}"
+        if self.options or not self.draft:
             return [command]
         return [command] * bool(self.projector) + [
-            f"llama-server -m {self.model} -md {self.draft} {_DRAFTING}"
+            f"llama-server -m {self.model} -md {self.draft} {DRAFTING}"
         ]
 
     @property

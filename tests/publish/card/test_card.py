@@ -2,6 +2,7 @@
 
 import hashlib
 import shlex
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from urllib.parse import unquote
@@ -11,9 +12,15 @@ import pytest
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
+from fixtures.families.bert import save_bert
 from fixtures.readers import folder_contents
 from fixtures.shapes import settings, write_gguf
 from ggufkit.evaluate import plot
+from ggufkit.format.metadata import Metadata, string
+from ggufkit.format.reader import read_model
+from ggufkit.publish.card.files import Row
+from ggufkit.publish.card.page import model_card
+from ggufkit.runtime.units import human_size
 
 CARD = ("--card", "--eval-chunks", 1, "-o", "out/")
 
@@ -58,6 +65,8 @@ def test_the_card_gives_sizes_checksums_and_the_divergence_that_eval_measures(gg
         assert row["Bytes"] == f"{sum(shard.stat().st_size for shard in shards):,}"
 
     command, checksums = (token.content for token in tokens if token.type == "code_block")
+    assert "llama-server -hf USER/REPOSITORY:Q8_0" in commands(tokens) and "--repo" in done.out
+    assert not any(line.startswith("ollama run") and "Q8_0" in line for line in commands(tokens))
     assert llama.complete(Path("out", shlex.split(command)[2]), "Hello").startswith("Hello")
     contents = folder_contents("out")
     stored = {name: hashlib.sha256(contents[name]).hexdigest() for name in contents if name.endswith(".gguf")}
@@ -123,4 +132,68 @@ def test_a_model_that_cannot_be_scored_gets_a_card_that_says_so(gguf):
     write_gguf(Path("m.gguf"), "falcon", settings(), {"blk.0.attn_q.weight": np.ones((4, 32), np.float32)})
     assert "no KL divergence" in gguf("quantize", "m.gguf", "Q8_0", *CARD).err
     assert "KL divergence" not in table_rows(parsed()[1])[0]
-    assert "not measured" in Path("out/README.md").read_text(encoding="utf-8")
+    text = Path("out/README.md").read_text(encoding="utf-8")
+    assert "not measured" in text and "was not scored" in text and "recommended" not in text
+
+
+def commands(tokens):
+    return [line for token in tokens if token.info == "sh" for line in token.content.splitlines() if line]
+
+
+@pytest.mark.slow
+def test_the_card_the_terminal_and_json_give_the_same_advice(gguf, tiny_llama, no_matplotlib):
+    line = (
+        "quantize",
+        tiny_llama,
+        "F32,Q4_0,BF16,Q8_0",
+        *CARD,
+        "--repo",
+        "https://huggingface.co/me/Tiny-GGUF",
+    )
+    out, batch = gguf(*line).out, gguf(*line, "--json").json
+    result, tokens = batch["evaluation"], parsed()[1]
+    wide, _, exact, _ = result["files"]
+    assert (wide["beaten_by"], exact["beaten_by"], batch["repo"]) == (exact["path"], None, "me/Tiny-GGUF")
+    good = [file for file in result["files"] if file["divergence"] < 0.05]
+    assert result["recommended"] == min(good, key=lambda file: file["size"])["path"]
+
+    name, rows = Path(result["recommended"]).name, {row["Type"]: row for row in table_rows(tokens)}
+    [chosen] = (row for row in rows.values() if "recommended" in row["Quality"])
+    assert chosen["File"] == name and rows["F32"]["Quality"] == "excellent, beaten by BF16"
+    assert tokens[4].content.startswith(f"**Take [{name}]") and f"\nTake {name} " in out
+    assert "Leave out Tiny-1M-F32.gguf: it is beaten by Tiny-1M-BF16.gguf" in out
+    assert f"llama-server -m out/{name}" in out and "hf upload me/Tiny-GGUF " in out and "--repo" not in out
+    assert commands(tokens)[:3] == [
+        f"llama-server -hf me/Tiny-GGUF:{chosen['Type']}",
+        f"ollama run hf.co/me/Tiny-GGUF:{chosen['Type']}",
+        f"hf download me/Tiny-GGUF {name} --local-dir .",
+    ]
+    assert len(set(commands(tokens))) == 12
+
+    for row in rows.values():
+        fit = gguf("inspect", f"out/{row['File']}", "--ctx", 0, "--json").json["summary"]["fit"]
+        assert [row[key] for key in row if key.startswith("Memory")][-1] == human_size(fit["total"])
+
+
+def test_it_says_how_each_file_was_made(tiny_gguf):
+    model = read_model(tiny_gguf)
+    keys = {"ggufkit.effort": string("best"), "quantize.imatrix.dataset": string("text.txt")}
+    measured = replace(model, metadata=Metadata(model.metadata | keys))
+    rows = [
+        Row("a.gguf", "Q4_K_M", 1, 4, 1, "decoder", measured_types=True, is_example=True),
+        Row("b.gguf", "Q6_K", 2, 6, 1, "decoder"),
+        Row("c.gguf", "F32", 3, 32, 1, "decoder"),
+    ]
+    text = model_card({"c.gguf": model, "a.gguf": measured, "b.gguf": measured}, rows, {}, None, ())
+    assert "All but c.gguf were calibrated on text.txt. All but c.gguf were rounded with GPTQ" in text
+    assert "Each tensor's type in a.gguf was chosen by measurement" in text and "none is recommended" in text
+
+
+@pytest.mark.slow
+def test_an_embedding_model_gets_the_same_advice(gguf, no_matplotlib):
+    out = gguf("quantize", save_bert(Path("Bert"), "mean_tokens"), "F32,F16,Q8_0", *CARD).out
+    tokens = parsed()[1]
+    first, *_, last = table_rows(tokens)
+    assert "recommended" in first["Quality"] and "beaten by F16" in last["Quality"] and first["Cosine"]
+    assert "least cosine" in out and "\nTake " in out and commands(tokens)[0].endswith(":Q8_0 --embeddings")
+    assert "Prompt format" not in [token.content for token in tokens]

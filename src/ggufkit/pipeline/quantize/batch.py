@@ -13,7 +13,7 @@ from ggufkit.imatrix.formats import read_imatrix
 from ggufkit.pipeline.other_files import imatrix_output
 from ggufkit.pipeline.outputs import OutputJob
 from ggufkit.pipeline.quantize import run
-from ggufkit.pipeline.quantize.card import CARD_NAME, Card, can_score, check_text
+from ggufkit.pipeline.quantize.card import CARD_NAME, Card, can_score, check_repository, check_text
 from ggufkit.pipeline.quantize.job import QuantizeJob, QuantizePlan
 from ggufkit.pipeline.quantize.manifest import Manifest, is_recorded
 from ggufkit.pipeline.quantize.plan import plan_quantize
@@ -34,9 +34,13 @@ class BatchPlan:
     manifest: Manifest
     card_text: Calibration | None  # if a card is written
     scores: bool  # whether the card scores the files on that text
+    repo: str | None  # that the card's commands name
 
 
-def plan_batch(job: QuantizeJob, card_text: Calibration | None, reporter: Reporter) -> BatchPlan:
+def plan_batch(
+    job: QuantizeJob, card_text: Calibration | None, repo: str | None, reporter: Reporter
+) -> BatchPlan:
+    repo = check_repository(repo)
     card_text = card_text and check_text(card_text, job.options.calibration, reporter)
     plan = plan_quantize(job, reporter)
     scores = plan.scheduler.opens_model_again = bool(card_text) and can_score(plan.part, reporter)
@@ -44,7 +48,7 @@ def plan_batch(job: QuantizeJob, card_text: Calibration | None, reporter: Report
         message = f"Several files would be written to {job.destination.path}."
         raise UsageError(message, "Put {FTYPE} in it.")
     manifest = Manifest(job.compute.threads, reporter)
-    return BatchPlan(_tracked(plan, manifest), manifest, card_text, scores)
+    return BatchPlan(_tracked(plan, manifest), manifest, card_text, scores, repo)
 
 
 def preview(batch: BatchPlan, reporter: Reporter) -> Batch:
@@ -180,6 +184,7 @@ def _describe(batch: BatchPlan, made: Sequence[ModelFile], finished: set[Path]) 
         card=plan.outputs[0].output.path.with_name(CARD_NAME) if batch.card_text else None,
         evaluation=None,
         estimate=None,
+        repo=batch.repo,
     )
 
 

@@ -8,18 +8,20 @@ from ggufkit.evaluate.plot import check_plot
 from ggufkit.format.model import Model
 from ggufkit.format.reader import read_model
 from ggufkit.pipeline.calibration import open_corpus
-from ggufkit.pipeline.evaluate import evaluate, plot_evaluation
+from ggufkit.pipeline.evaluate import evaluate
+from ggufkit.pipeline.quantize.card_facts import measurement_of, model_rows, row_of
 from ggufkit.pipeline.quantize.job import QuantizePlan
 from ggufkit.pipeline.quantize.manifest import Manifest
 from ggufkit.pipeline.results import Batch, Evaluation, ModelFile
-from ggufkit.pipeline.score_table import ScoreTable, score_table
+from ggufkit.pipeline.score_plot import plot_evaluation
 from ggufkit.pipeline.specs import Calibration
 from ggufkit.publish.card.front_matter import license_file, text_of
-from ggufkit.publish.card.page import Measurement, Row, model_card
+from ggufkit.publish.card.page import model_card
 from ggufkit.publish.ollama.config import hub_files
-from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.errors import GgufkitError, UsageError
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.text import read_bytes
+from ggufkit.sources.hub.address import HUB_ID, parse_address
 from ggufkit.storage.disks import disk_folder
 from ggufkit.storage.output import Output, write_whole
 
@@ -40,6 +42,17 @@ def check_text(text: Calibration, calibration: Calibration, reporter: Reporter) 
     return text
 
 
+def check_repository(name: str | None) -> str | None:
+    """OWNER/NAME, which may be given as its page's address."""
+    if name is None:
+        return None
+    address = parse_address(name)
+    match = HUB_ID.fullmatch(address.repository if address else name.strip())
+    if not match or match["tag"]:
+        raise UsageError(f"--repo takes a repository on the Hub, as OWNER/NAME, not {name!r}.")
+    return match["repository"]
+
+
 def can_score(model: Model, reporter: Reporter) -> bool:
     try:
         require_scorable(model, "the model")
@@ -47,30 +60,6 @@ def can_score(model: Model, reporter: Reporter) -> bool:
         reporter.warn(f"The card will give no KL divergence: {error.message}")
         return False
     return True
-
-
-def _row(file: ModelFile) -> Row:
-    draft = next((other.path.name for other in file.other_files if other.purpose == "draft"), None)
-    sizes = file.size, file.bits_per_weight, len(file.shards)
-    return Row(file.path.name, file.file_type, *sizes, file.purpose, draft=draft)
-
-
-def _table(evaluation: Evaluation) -> ScoreTable:
-    if evaluation.metric != "KL divergence":
-        table = score_table(evaluation)
-        rows = tuple(tuple(cell.replace("+/-", "±") for cell in row) for row in table.rows)
-        return ScoreTable(tuple(map(str.capitalize, table.headings)), rows, table.meaning.replace("+/-", "±"))
-    rows = tuple(
-        ("not finite", "-")
-        if file.divergence is None
-        else (f"{file.divergence:.6f} ± {file.standard_error:.6f}", f"{file.top_agreement:.1%}")
-        for file in evaluation.files
-    )
-    meaning = (
-        "KL divergence is how far a file's predictions are from the source model's: the mean in nats, "
-        "with its standard error. Lower is better. Same top is how often both have the same top token."
-    )
-    return ScoreTable(("KL divergence", "Same top"), rows, meaning)
 
 
 class Card:
@@ -110,20 +99,16 @@ class Card:
         paths = [shard.path for file in (*files, *others) for shard in file.shards]
         paths += [batch.imatrix] if batch.imatrix else []
         checksums = {path.name: self._manifest.checksums[path] for path in paths}
-        rows, evaluation, measurement = list(map(_row, files)), None, None
-        if self._scores:
-            evaluation = self._evaluate(files)
-            table = _table(evaluation)
-            metric, sample = evaluation.metric, (evaluation.datasets, evaluation.tokens)
-            measurement = Measurement(metric, table.headings, table.meaning, *sample, plot)
-            rows = [replace(row, scores=cells) for row, cells in zip(rows, table.rows, strict=True)]
+        batch = replace(batch, evaluation=self._evaluate(files) if self._scores else None)
+        measurement = measurement_of(batch.evaluation, plot) if batch.evaluation else None
         projector = next((read_model(other.path) for other in others if other.purpose == "projector"), None)
-        models = [read_model(file.path) for file in files]
-        text = model_card(models, [*rows, *map(_row, others)], checksums, measurement, beside, projector)
+        models = {file.path.name: read_model(file.path) for file in files}
+        rows = [*model_rows(batch, models, projector), *map(row_of, others)]
+        text = model_card(models, rows, checksums, measurement, beside, projector, batch.repo)
         for name, data in {**self._missing, CARD_NAME: text.encode()}.items():
             write_whole(self._output(name), data)
         paths += [self._folder / name for name in (plot, *beside, CARD_NAME) if name]
-        return replace(batch, evaluation=evaluation, uploads=tuple(paths))
+        return replace(batch, uploads=tuple(paths))
 
     def _output(self, name: str) -> Output:
         """A card or plot that nobody has changed may be replaced, whatever it shows."""

@@ -1,112 +1,109 @@
-"""The Markdown of a model card, in which a model's or a user's text stays text."""
+"""The sections of a model card, in their order."""
 
-import re
-import shlex
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from urllib.parse import quote
 
 from ggufkit.families.bert import segment_warning
 from ggufkit.families.projectors import projector_types
 from ggufkit.format.metadata import EFFORT_KEY, IMATRIX_PREFIX
 from ggufkit.format.model import Model
-from ggufkit.publish.card.front_matter import front_matter, one_line, source_repository, text_of
-from ggufkit.publish.launch import Launch
-from ggufkit.publish.ollama.support import model_obstacle, projector_obstacle
-from ggufkit.runtime.units import human_size, plural
+from ggufkit.publish.card.files import Measurement, Row, file_table, memory_meaning, scores_meaning
+from ggufkit.publish.card.front_matter import front_matter, source_repository, text_of
+from ggufkit.publish.card.markdown import code_block, escaped
+from ggufkit.publish.card.prompt import prompt_format
+from ggufkit.publish.card.running import Commands
+from ggufkit.publish.hub_commands import Repository
+from ggufkit.runtime.errors import listing
 
-# An underscore inside a word is no markup. The rest also stops bare addresses, emoji codes and mathematics.
-_MARKUP = re.compile(r"[\\`*\[\]<>|&#!~$:@]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.", re.I)
 _INPUTS = {"vision": "images", "audio": "sounds"}
-
-
-@dataclass(frozen=True)
-class Row:
-    """One file. `scores` are a model's cells under the measurement's headings, and `draft` its own draft."""
-
-    name: str
-    file_type: str
-    size: int
-    bits_per_weight: float
-    shards: int
-    purpose: str
-    scores: Sequence[str] = ()
-    draft: str | None = None
-
-
-@dataclass(frozen=True)
-class Measurement:
-    metric: str
-    headings: Sequence[str]
-    meaning: str  # of the headings
-    datasets: Sequence[str]
-    tokens: int
-    plot: str | None  # a file beside the card
+_EFFORTS = {"best": "rounded with GPTQ and YAQA", "fast": "quantized without GPTQ"}
+_UNSCORED = (
+    "The files were not scored, so none is recommended. As a rule, take the largest that fits your memory."
+)
 
 
 def model_card(
-    models: Sequence[Model],
+    models: Mapping[str, Model],
     rows: Sequence[Row],
     checksums: Mapping[str, str],
     measured: Measurement | None,
     other_files: Collection[str],
     projector: Model | None = None,
+    repository: str | None = None,
 ) -> str:
-    """`models` are the files as they were written, and `checksums` their SHA-256 by name.
+    """`models` are the files as they were written, and `checksums` their SHA-256, both by name.
 
     `rows` also has their projector and drafts. `other_files` names the small files that go with the card.
     """
-    model, rows = models[0], sorted(rows, key=lambda row: row.size)
+    model, rows = next(iter(models.values())), sorted(rows, key=lambda row: row.size)
+    projector_name = next((row.name for row in rows if projector and row.purpose == "projector"), None)
+    commands = Commands(model, Repository(repository, [row.name for row in rows]), projector, projector_name)
     parts = [row for row in rows if row.purpose != model.purpose]
     rows = [row for row in rows if row not in parts]
-    name, source = _escaped(text_of(model.metadata, "general.name")), source_repository(model.metadata)
-    origin = f"[{_escaped(source)}](https://huggingface.co/{source})" if source else name or "a model"
+    example = next(row for row in rows if row.is_example)
+    name, source = escaped(text_of(model.metadata, "general.name")), source_repository(model.metadata)
+    origin = f"[{escaped(source)}](https://huggingface.co/{source})" if source else name or "a model"
     blocks = [
         front_matter(model, other_files, projector),
         f"# {name or 'Model'} in GGUF",
-        f"These are files of {origin} for llama.cpp, made with ggufkit. {_method(models)}".strip(),
+        *_opening(rows, measured),
+        f"These are files of {origin} for llama.cpp, made with ggufkit. {_method(models, rows)}".strip(),
         "## Files",
-        _file_table(rows, measured.headings if measured else ()),
-        *(_metrics(measured) if measured else ["The files' KL divergence from the source was not measured."]),
+        file_table(rows, measured.headings if measured else ()),
+        *([f"![{measured.metric} against file size]({measured.plot})"] if measured and measured.plot else []),
+        *scores_meaning(measured),
         *filter(None, [segment_warning(model) if model.purpose == "reranker" else None]),
+        memory_meaning(example, bool(projector)),
         *_other_files(parts, projector),
         "## Running",
-        *_running(model, rows, parts),
-        *_in_ollama(model, rows, projector),
+        *commands.for_example(example),
+        *_shards(rows),
+        *commands.for_others([row for row in rows if row is not example and row.finite]),
+        *prompt_format(model),
         "## Checksums",
         "SHA-256, as `sha256sum --check` reads them:",
-        _code_block([f"{checksum}  {file}" for file, checksum in checksums.items()]),
+        code_block([f"{checksum}  {file}" for file, checksum in checksums.items()]),
     ]
     return "\n\n".join(blocks) + "\n"
 
 
-def _method(models: Sequence[Model]) -> str:
-    sentences = []
-    if dataset := text_of(models[0].metadata, f"{IMATRIX_PREFIX}dataset"):
-        sentences.append(f"They were calibrated on {_escaped(dataset)}.")
-    if any(text_of(model.metadata, EFFORT_KEY) == "best" for model in models):
-        sentences.append("They were rounded with GPTQ and YAQA (`--effort best`).")
+def _opening(rows: Sequence[Row], measured: Measurement | None) -> list[str]:
+    if not measured:
+        return [_UNSCORED if len(rows) > 1 else "There is one file, which was not scored."]
+    first, *steps = measured.recommendation
+    blocks = [f"**{first}**" if len(rows) > 1 else first]
+    return [*blocks, "\n".join(f"- {step}" for step in steps)] if steps else blocks
+
+
+def _method(models: Mapping[str, Model], rows: Sequence[Row]) -> str:
+    def which(chosen: Sequence[Row]) -> str:
+        return listing([escaped(row.name) for row in chosen], len(chosen))
+
+    def by_value(key: str) -> dict[str, str]:
+        """For each of the key's values, a subject with its verb."""
+        groups: dict[str, list[Row]] = {}
+        for row in rows:
+            groups.setdefault(text_of(models[row.name].metadata, key), []).append(row)
+        return {value: subject(group) for value, group in groups.items() if value}
+
+    def subject(group: Sequence[Row]) -> str:
+        if len(group) == len(rows):
+            return "They were"
+        if 2 * len(group) > len(rows):
+            return f"All but {which([row for row in rows if row not in group])} were"
+        return f"Of them, {which(group)} {'were' if len(group) > 1 else 'was'}"
+
+    datasets, efforts = by_value(f"{IMATRIX_PREFIX}dataset"), by_value(EFFORT_KEY)
+    sentences = [f"{files} calibrated on {escaped(dataset)}." for dataset, files in datasets.items()]
+    sentences += [
+        f"{efforts[name]} {how} (`--effort {name}`)." for name, how in _EFFORTS.items() if name in efforts
+    ]
+    if chosen := [row for row in rows if row.measured_types]:
+        where = "" if len(chosen) == len(rows) else f" in {which(chosen)}"
+        sentences.append(
+            f"Each tensor's type{where} was chosen by measurement. So a preset's name, such as "
+            f"{chosen[0].file_type}, stands for a size there, and not for `llama-quantize`'s mix of types."
+        )
     return " ".join(sentences)
-
-
-def _file_table(rows: Sequence[Row], more_headings: Sequence[str]) -> str:
-    def cells(row: Row) -> list[str]:
-        link = f"[{_escaped(row.name)}]({quote(row.name, safe='', errors='surrogateescape')})"
-        file = link + (f" ({row.shards} shards)" if row.shards > 1 else "")
-        size = human_size(row.size), f"{row.size:,}", f"{row.bits_per_weight:.2f}"
-        return [file, row.file_type, *size, *row.scores]
-
-    headings = ["File", "Type", "Size", "Bytes", "Bits per weight", *more_headings]
-    alignments = ["---"] * 2 + ["---:"] * len(headings[2:])
-    return "\n".join(f"| {' | '.join(line)} |" for line in (headings, alignments, *map(cells, rows)))
-
-
-def _metrics(measured: Measurement) -> list[str]:
-    meaning = (
-        f"{measured.meaning} These were measured by `gguf eval` on {plural(measured.tokens, 'token')} of "
-        f"{_escaped(', '.join(measured.datasets))}."
-    )
-    return [meaning] + ([f"![{measured.metric} against file size]({measured.plot})"] if measured.plot else [])
 
 
 def _other_files(parts: Sequence[Row], projector: Model | None) -> list[str]:
@@ -116,63 +113,12 @@ def _other_files(parts: Sequence[Row], projector: Model | None) -> list[str]:
         sentences.append(f"For {inputs}, download the projector (`mmproj`) too. It serves every type above.")
     if any(row.purpose == "draft" for row in parts):
         sentences.append(
-            "A draft (`mtp`) is optional. With it llama-server proposes tokens and the model checks them, so "
-            "the text is the same. Any draft works with any type."
+            "A draft (`mtp`) is optional, and needs memory of its own. With it llama-server proposes tokens "
+            "and the model checks them, so the text is the same. Any draft works with any type."
         )
-    return [" ".join(sentences), _file_table(parts, ())] if parts else []
+    return [" ".join(sentences), file_table(parts)] if parts else []
 
 
-def _running(model: Model, rows: Sequence[Row], parts: Sequence[Row]) -> list[str]:
-    example = rows[(len(rows) - 1) // 2]
-    projector = next((_word(row.name) for row in parts if row.purpose == "projector"), None)
-    file, draft = _word(example.name), example.draft and _word(example.draft)
-    if model.purpose in ("projector", "draft"):
-        own = {model.purpose: file}
-        launch = Launch("MODEL.gguf", projector=own.get("projector"), draft=own.get("draft"))
-        return [f"A {model.purpose} runs only with its text model:", _code_block(launch.servers)]
-    launch = Launch(file, model.purpose, model.hparam("context_length"), projector, draft)
-    chats = model.purpose == "decoder" and "tokenizer.chat_template" in model.metadata
-    program = "llama-embedding" if model.purpose == "embedding" else "llama-completion"
-    lines = [f"llama-cli {launch.files}" if chats else f"{program} -m {file} -p 'Your text'", *launch.servers]
-    if model.purpose == "reranker":
-        blocks = [_code_block(lines[1:]), 'POST `{"query": ..., "documents": [...]}` to its `/v1/rerank`.']
-    else:
-        blocks = [_code_block(lines[:1] if model.purpose == "encoder-decoder" else lines)]
-    blocks += launch.remarks
-    if any(row.shards > 1 for row in rows):
-        blocks.append("For a model in shards, download them all into one folder and name the first.")
-    return blocks
-
-
-def _in_ollama(model: Model, rows: Sequence[Row], projector: Model | None) -> list[str]:
-    """Only where there is more to say than the Hub's own button does."""
-    if model.purpose != "draft" and (obstacle := model_obstacle(model)):
-        return [_escaped(obstacle)]
-    whole = [row for row in rows if row.shards == 1]
-    if not projector or not whole:
-        return []
-    advice = "For Ollama, put the model and the projector into one folder. The Modelfile then names both:"
-    if obstacle := projector_obstacle(model, projector):
-        advice = (
-            f"{_escaped(obstacle)} So do not pull this repository with `ollama run hf.co/...`, which takes "
-            "the projector too. Download the model's file, which runs there with text only:"
-        )
-    file = _word(whole[(len(whole) - 1) // 2].name)
-    return [
-        advice,
-        _code_block([f"gguf modelfile {file} -o Modelfile", "ollama create my-model -f Modelfile"]),
-    ]
-
-
-def _word(name: str) -> str:
-    return shlex.quote(f"./{name}")
-
-
-def _escaped(text: str) -> str:
-    """For use inside a line, not at its start."""
-    return _MARKUP.sub(r"\\\g<0>", one_line(text))
-
-
-def _code_block(lines: Sequence[str]) -> str:
-    """Indented, because no text can close such a block."""
-    return "\n".join(f"    {one_line(line)}" for line in lines)
+def _shards(rows: Sequence[Row]) -> list[str]:
+    advice = "For a model in shards, keep them all in one folder and name the first. Ollama cannot pull one."
+    return [advice] if any(row.shards > 1 for row in rows) else []
