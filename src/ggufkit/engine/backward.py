@@ -28,7 +28,7 @@ from ggufkit.engine.ops import run_stage
 from ggufkit.engine.outliers import clipping, fading, norms, scaled
 from ggufkit.engine.runner import Advance, Runner, make_batches, run_head
 from ggufkit.engine.weights import Weights
-from ggufkit.format.model import POOLED, Purpose
+from ggufkit.format.model import POOLED, Purpose, TensorInfo
 from ggufkit.runtime.memory import return_freed_memory
 from ggufkit.storage.store import Store
 
@@ -75,12 +75,18 @@ class _Matmul(torch.autograd.Function):
 
 
 class _Differentiated(Matmuls):
-    """Records each matrix's `Gradient`. Most of a logit gradient is too small for int8, so it is `exact`."""
+    """Records each matrix's `Gradient`. Most of a logit gradient is too small for int8, so it is `exact`.
 
-    def __init__(self, weights: Weights, is_pooled: bool, exact: bool = False) -> None:
+    The product of the `skipped` matrix is zeros. No gradient depends on one that only joins the residual.
+    """
+
+    def __init__(
+        self, weights: Weights, is_pooled: bool, exact: bool = False, skipped: TensorInfo | None = None
+    ) -> None:
         super().__init__(weights)
         self._is_pooled = is_pooled
         self._exact = exact
+        self._skipped = skipped
         self.gradients: list[Gradient] = []
 
     def linear(self, name: str, expert: int | None, x: Tensor, tokens: Tokens) -> Tensor:
@@ -95,7 +101,11 @@ class _Differentiated(Matmuls):
             )
             return LowPrecision.of(gradient, device).matmul(transposed)
 
-        forward = partial(super().linear, name, expert, tokens=tokens)
+        def forward(x: Tensor) -> Tensor:
+            if self._skipped and name == self._skipped.name:
+                return x.new_zeros(len(x), self._skipped.row_count)
+            return Matmuls.linear(self, name, expert, x, tokens)
+
         output: Tensor = _Matmul.apply(x, forward, backward)  # type: ignore[no-untyped-call]
         return output
 
@@ -231,7 +241,7 @@ class Backward:
             # No step reads a carried value that a later one replaces, so the final ones serve all.
             inputs = activations.get(f"{index}", without=HIDDEN) | activations.get(saved)
             before = {name: _leaf(x.float()) for name, x in inputs.items()}
-            matmuls = _Differentiated(self._weights, self._is_pooled)
+            matmuls = _Differentiated(self._weights, self._is_pooled, skipped=stage.residual_matrix)
             after = run_stage(stage, self._batches[index], before, matmuls)
             later = {name: grad for name, grad in later.items() if after[name].requires_grad}  # not pixels
             torch.autograd.backward([after[name] for name in later], list(later.values()))

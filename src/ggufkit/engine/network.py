@@ -51,6 +51,11 @@ class Stage:
     def matrices(self) -> list[Tensor]:
         return [self.hparams.model.tensors[name] for group in self.groups for name in group]
 
+    @property
+    def residual_matrix(self) -> Tensor | None:
+        """The one whose product is only added to the step's input."""
+        return self.matrices[-1] if self.step.residual and len(self.groups[-1]) == 1 else None
+
 
 @dataclass(frozen=True, eq=False)
 class Network:
