@@ -113,7 +113,8 @@ class Workspace:
 
     @cached_property
     def f16(self):
-        return self.made(self.folder / "f16.gguf", "convert", self.checkpoint, "--outtype", "f16")
+        path = self.folder / "f16.gguf"
+        return path if path.exists() else self.made(path, "convert", self.checkpoint, "--outtype", "f16")
 
     def made(self, path, *command):
         """The output of one of our commands, which runs unless it is there."""
