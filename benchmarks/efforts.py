@@ -1,104 +1,140 @@
-"""Each effort's KL divergence over llama-quantize's, at the size of its file and on the same calibration."""
+"""Each effort's KL divergence over llama-quantize's, at no more bytes and on unseen kinds of text.
 
-import json
-import subprocess
+Files and scores are kept in the work folder, so the same command goes on after an interruption.
+"""
+
+import argparse
 from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
-from statistics import geometric_mean
 
-from benchmarks import kld
-from benchmarks.workspace import GGUF, Workspace, arguments, heading, measure, row
-from ggufkit.evaluate.plot import Point, write_plot
+from benchmarks import greedy, kld, modes, ratios, rounding
+from benchmarks.workspace import Workspace, arguments, heading, row
+from ggufkit.evaluate.plot import Point, check_plot, write_plot
+from ggufkit.quantize.plan.presets import PRESETS
 from ggufkit.storage.output import Output
 
-BASELINE = "llama-quantize with an imatrix"
-MODES = {
-    "fast": ["--imatrix"],
-    "fast-target": ["--target-size"],
-    "best": ["--effort", "best"],
-    "best-target": ["--effort", "best", "--target-size"],
-}
+BASELINE = "`llama-quantize`"
+ROWS = (
+    "imatrix:Q4_K_M,IQ2_M",
+    "calibrate:Q4_K_M",
+    "target:Q4_K_M",
+    "best-target:Q4_K_M,IQ3_M,IQ2_M",
+    f"{modes.OUR_TEXT}:Q4_K_M",
+)
 
 
-def our_file(space, mode, preset, size):
-    options, path = space.options, space.folder / f"{mode}-{preset}.gguf"
-    if options.reuse and path.exists():
-        return path, None
-    command = [*GGUF, "quantize", space.f16, "-t", space.threads, "-o", path, *MODES[mode]]
-    if mode == "fast":
-        command += [space.imatrix(), preset]
-    else:
-        command += [size if mode.endswith("target") else preset, "-f", space.text, "--chunks", options.chunks]
-        command += ["--cache-dir", space.folder / "cache"] if options.share_sensitivities else []
-    return path, measure(command, [space.f16], path)
+@dataclass(frozen=True)
+class Entry:
+    preset: str
+    title: str
+    file: modes.File
+    baseline: modes.File
+
+    @property
+    def is_baseline(self):
+        return self.title == BASELINE
+
+    @property
+    def size(self):
+        return self.file.path.stat().st_size
 
 
-def imatrix_seconds(space):
-    path = space.folder / "timed-imatrix.gguf"
-    command = [*GGUF, *space.imatrix_command(space.text), "-t", space.threads, "-o", path]
-    return measure(command, [space.f16], path).seconds
+def read_preset(name):
+    if name.upper() not in PRESETS:
+        raise argparse.ArgumentTypeError(f"{name!r} is not a preset")
+    return name.upper()
 
 
-def compare(space):
-    """Prints a row for each file, and returns the files' points by series."""
-    options, series = space.options, defaultdict(list)
-    sets = [texts for texts in (kld.scored_texts(space), options.score_other) if texts]
-    unit = imatrix_seconds(space) if options.time else None
+def read_row(text):
+    mode, _, presets = text.partition(":")
+    if mode not in modes.MODES:
+        raise argparse.ArgumentTypeError(f"{mode!r} is not one of {', '.join(modes.MODES)}")
+    return mode, [*map(read_preset, (presets or "Q4_K_M").split(","))]
 
-    def scores(file):
-        return [[kld.mean(space, file, text) for text in texts] for texts in sets]
 
-    def cells(groups, form):
-        return [format(value, form) for group in groups for value in (*group, geometric_mean(group))]
+def made_entries(maker, rows, more_baselines):
+    """Each preset's baseline and then the files of its size, as they are made."""
+    made = {}
+    for preset in dict.fromkeys([*(name for _, presets in rows for name in presets), *more_baselines]):
+        baseline = maker.baseline(preset)
+        yield Entry(preset, BASELINE, baseline, baseline)
+        for index, (mode, presets) in enumerate(rows):
+            if preset in presets:
+                made[index] = made.get(index) or maker.files(mode, presets)
+                yield Entry(preset, modes.title(mode), made[index][preset], baseline)
 
-    names = [name for texts in sets for name in (*(text.stem for text in texts), "Mean")]
-    heading("File", "Bytes", *names, "Time", "Peak")
-    for preset in options.presets:
-        baseline, _ = space.llama_quantize(preset)
-        size, theirs = baseline.stat().st_size, scores(baseline)
-        row(f"{preset}, llama-quantize's KLD", f"{size:,}", *cells(theirs, ".4f"), "", "")
-        series[BASELINE].append(Point(preset, size, geometric_mean(theirs[0])))
-        for mode in options.modes if preset in (options.ours_at or options.presets) else []:
-            path, cost = our_file(space, mode, preset, size)
-            ours, our_size = scores(path), path.stat().st_size
-            ratios = [[a / b for a, b in zip(*pair, strict=True)] for pair in zip(ours, theirs, strict=True)]
-            time = cost and (f"{cost.seconds / unit:.1f}× imatrix" if unit else f"{cost.seconds:,.0f} s")
-            peak = cost and f"{cost.peak_mb:,.0f} MB"
-            row(mode, f"{our_size:,}", *cells(ratios, ".2f"), time or "", peak or "")
-            series[" ".join(["gguf quantize", *MODES[mode]])].append(
-                Point("", our_size, geometric_mean(ours[0]))
+
+def cost_cells(file):
+    if not file.cost:
+        return "", ""
+    shared = f" for {file.among}" if file.among > 1 else ""
+    return f"{file.cost.seconds:,.0f} s{shared}", f"{file.cost.peak_mb:,.0f} MB"
+
+
+def compare(scorer, entries):
+    """Prints a row for each entry, and returns them."""
+    heading("Size", "File", "Bytes", *ratios.columns(scorer.texts), "Time", "Peak")
+    done = []
+    for entry in entries:
+        ours, theirs = scorer.divergences(entry.file.path), scorer.divergences(entry.baseline.path)
+        if entry.is_baseline:
+            size, cells = f"{entry.size:,}", ratios.baseline_cells(ours)
+        else:
+            size, cells = (
+                f"{entry.size - entry.baseline.path.stat().st_size:+,}",
+                ratios.ratio_cells(ours, theirs),
             )
-    return series
+        row(entry.preset, entry.title, size, *cells, *cost_cells(entry.file))
+        done.append(entry)
+    return done
 
 
-def agreement(space):
-    files = [space.llama_quantize(preset)[0] for preset in space.options.presets]
-    heading("File", "Text", "gguf eval", "llama-perplexity", "Ratio")
-    for text in kld.scored_texts(space):
-        command = [*GGUF, "eval", *files, "--reference", space.f16, "-f", text, "--json", "-q"]
-        command += ["--chunks", space.options.scored_chunks, "-t", space.threads]
-        result = json.loads(subprocess.check_output(list(map(str, command))))
-        for preset, file, score in zip(space.options.presets, files, result["files"], strict=True):
-            ours, theirs = score["divergence"], kld.mean(space, file, text)
-            row(preset, text.stem, f"{ours:.4f}", f"{theirs:.4f}", f"{ours / theirs:.3f}")
+def plot(scorer, entries, output):
+    series = defaultdict(list)
+    for entry in sorted(entries, key=lambda entry: (not entry.is_baseline, entry.size)):
+        name = entry.title.replace("`", "")
+        mean = ratios.mean_divergence(scorer.divergences(entry.file.path))
+        point = Point(entry.preset if entry.is_baseline else "", entry.size, mean)
+        series[f"gguf quantize {name}" if name.startswith("-") else name].append(point)
+    title = f"{scorer.space.folder.name} on {len(scorer.texts)} unseen kinds of text"
+    write_plot(series, output, title=title, joined=True)
+
+
+def main():
+    parser = arguments(__doc__)
+    kld.add_options(parser)
+    modes.add_options(parser)
+    parser.set_defaults(chunks=64)
+    parser.add_argument(
+        "--rows",
+        nargs="*",
+        type=read_row,
+        default=[*map(read_row, ROWS)],
+        metavar="MODE:PRESET,...",
+        help=f"of the modes {', '.join(modes.MODES)} (default: {' '.join(ROWS)})",
+    )
+    parser.add_argument("--baselines", nargs="+", type=read_preset, default=[], help="more, for the plot")
+    parser.add_argument("--greedy", type=int, metavar="PROMPTS", help="compare replies with the source's")
+    parser.add_argument(
+        "--rounding", type=int, metavar="TOKENS", help="of each text, with rounded activations"
+    )
+    parser.add_argument("--plot", type=Path)
+    options = parser.parse_args()
+    if output := options.plot and Output(options.plot, overwrite=True):
+        check_plot(output)
+    space = Workspace(options)
+    scorer, maker = kld.Scorer(space), modes.Maker(space)
+    print(f"{space.folder.name}, label {maker.label}, scored by {scorer}.")
+    print(f"llama-quantize has an imatrix of {options.chunks} chunks of {space.text.name}.\n")
+    entries = compare(scorer, made_entries(maker, options.rows, options.baselines))
+    if output:
+        plot(scorer, entries, output)
+    for job, count in ((greedy, options.greedy), (rounding, options.rounding)):
+        if count:
+            print()
+            job.report(scorer, entries, count)
 
 
 if __name__ == "__main__":
-    parser = arguments(__doc__)
-    kld.add_options(parser)
-    parser.set_defaults(chunks=64)
-    parser.add_argument("--score-other", nargs="+", type=Path, help="texts unlike the calibration text")
-    parser.add_argument("--presets", nargs="+", default=["Q4_K_M"], help="what llama-quantize writes")
-    parser.add_argument("--ours-at", nargs="+", help="the presets whose sizes we meet (default: all)")
-    parser.add_argument("--modes", nargs="*", choices=MODES, default=list(MODES))
-    parser.add_argument("--time", action="store_true", help="give times as multiples of `gguf imatrix`'s")
-    parser.add_argument("--share-sensitivities", action="store_true", help="one backward pass for all files")
-    parser.add_argument("--reuse", action="store_true", help="score our files of an earlier run")
-    parser.add_argument("--agreement", action="store_true", help="also check `gguf eval` by llama-perplexity")
-    parser.add_argument("--plot", type=Path)
-    workspace = Workspace(parser.parse_args())
-    points = compare(workspace)
-    if plot := workspace.options.plot:
-        write_plot(points, Output(plot, overwrite=True), title=workspace.folder.name, joined=True)
-    if workspace.options.agreement:
-        agreement(workspace)
+    main()

@@ -93,6 +93,13 @@ def preferred_chats(files):
     return _chats({"messages": record["messages"]} for record in _records(files) if record["label"])
 
 
+def first_requests(files):
+    firsts = (record["messages"][0] for record in _records(files))
+    return (
+        {"messages": [first]} for first in firsts if first["role"] == "user" and len(first["content"]) <= 400
+    )
+
+
 def instructions(files):
     def messages(record):
         request = f"{record['instruction']}\n\n{record['input']}".strip()

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.perplexity import log_softmax
 from benchmarks.workspace import GGUF, Workspace, arguments, digest, heading, measure, row
 from fixtures import mtmd
 from ggufkit.corpus.images import read_picture
@@ -38,11 +39,6 @@ def photographs(given, names, count):
     if not (package := find_spec("skimage")):
         sys.exit("The photographs come with scikit-image: pip install --no-deps scikit-image")
     return [Path(package.origin).with_name("data") / name for name in names[:count]]
-
-
-def log_softmax(logits):
-    shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
 class ImageWorkspace(Workspace):

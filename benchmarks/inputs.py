@@ -1,7 +1,9 @@
 """Generated inputs, and the machine's matmul FLOPS. The other benchmarks run these in a child."""
 
+import statistics
 import sys
 import time
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -161,6 +163,21 @@ def matmul_flops(threads):
                 times.append(time.perf_counter() - start)
             rates.append(2 * 4096**3 / np.median(times))
     print(max(rates))
+
+
+def int16_rates():
+    """Prints the rates of best effort's int16 matmul and of numpy's in float32, on one thread."""
+    import torch
+    from threadpoolctl import threadpool_limits
+
+    from ggufkit.engine import int16
+
+    torch.set_num_threads(1)
+    x, weight = torch.randn(512, 2048), torch.randn(2048, 2048)
+    packed = int16.Int16Matrix.of(weight)
+    with threadpool_limits(1):
+        for work in (lambda: int16.matmul(x, packed), lambda: x.numpy() @ weight.numpy().T):
+            print(2 * len(x) * weight.numel() / statistics.median(timeit.repeat(work, number=1, repeat=9)))
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ def codebooks(space):
 def quantize(space, speed_ups=SPEED_UPS, layers=None):
     source = layers and generated_layers(space, layers)
     for preset, target in speed_ups.items():
-        _, theirs = space.llama_quantize(preset, source)
+        _, theirs = space.llama_quantize(preset, source, space.imatrix())
         space.our_quantize(preset, generated_layers(space), space.imatrix())  # warms the kernel cache
         _, ours = space.our_quantize(preset, source, space.imatrix(), repeats=3)
         goal = f"{target}×" + (", 600 MB" if layers or preset == "Q4_K_M" else "")
@@ -148,6 +148,17 @@ def imatrix(space):
     )
 
 
+def int16(space):
+    ours, theirs = map(float, python("-m", "benchmarks.inputs", "int16_rates").split())
+    row(
+        "the int16 matmul, 512 × 2048 × 2048 on one thread",
+        f"{ours / 1e9:.0f} GOPS",
+        f"numpy in float32: {theirs / 1e9:.0f} GFLOPS",
+        f"{ours / theirs:.1f}× the speed",
+        "",
+    )
+
+
 def inspect(space):
     file = generated(space.options.work_dir / "large-header.gguf", "large_header")
     dump = [Path(sys.executable).with_name("gguf-dump"), file]
@@ -174,10 +185,8 @@ def help_screen(space):
     )
 
 
-JOBS = {
-    job.__name__: job
-    for job in (quantize, codebooks, many_types, convert, imatrix, inspect, help_screen, vocabulary, experts)
-}
+_JOBS = quantize, codebooks, many_types, convert, imatrix, int16, inspect, help_screen, vocabulary, experts
+JOBS = {job.__name__: job for job in _JOBS}
 
 if __name__ == "__main__":
     parser = arguments(__doc__)

@@ -3,13 +3,16 @@
 import argparse
 import hashlib
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from fixtures.llama_cpp import LlamaCpp
@@ -57,6 +60,29 @@ def python(*arguments):
     return subprocess.run(
         [sys.executable, *map(str, arguments)], check=True, stdout=subprocess.PIPE, text=True
     ).stdout
+
+
+def in_child(function, *arguments):
+    """Keeps this process small, for `measure`."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+@contextmanager
+def whole(path):
+    """A name to write under, so that an interrupted run leaves no half of a file to be kept."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    yield (partial := path.with_name(f"partial-{path.name}"))
+    partial.replace(path)
+
+
+def write_json(path, value):
+    with whole(path) as partial:
+        partial.write_text(json.dumps(value))
+
+
+def progress(message):
+    print(time.strftime("%H:%M"), message, file=sys.stderr, flush=True)
 
 
 def row(*cells):
@@ -119,6 +145,7 @@ class Workspace:
     def made(self, path, *command):
         """The output of one of our commands, which runs unless it is there."""
         if not path.exists():
+            progress(f"Making {path.name}")
             measure([*GGUF, *command, "-t", self.threads, "-o", path])
         return path
 
@@ -135,19 +162,26 @@ class Workspace:
         """Another program's result, as JSON."""
         path = self.folder / f"{name}.json"
         if self.options.fresh or not path.exists():
-            path.write_text(json.dumps(compute()))
+            write_json(path, compute())
         return json.loads(path.read_text())
 
-    def llama_quantize(self, preset, source=None, weighted=True):
+    def llama_quantize(self, preset, source=None, imatrix=None):
         """llama-quantize's file and its cost."""
-        source = source or self.f16
-        weights = ["--imatrix", self.imatrix()] if weighted else []
-        path = (
-            self.folder / f"theirs-{source.stem}-{preset}-{self.imatrix().stem if weighted else 'plain'}.gguf"
-        )
-        command = self.llama.command("llama-quantize", *weights, source, path, preset, self.threads)
-        cost = self.kept(f"{path.stem}-{self.threads}", lambda: asdict(measure(command, [source], path)))
-        return path, Cost(**cost)
+        source, weights = source or self.f16, ["--imatrix", imatrix] if imatrix else []
+        path = self.folder / f"theirs-{source.stem}-{preset}-{imatrix.stem if imatrix else 'plain'}.gguf"
+        name = f"{path.stem}-{self.threads}"
+
+        def run():
+            progress(f"Making {path.name}")
+            with whole(path) as partial:
+                command = self.llama.command(
+                    "llama-quantize", *weights, source, partial, preset, self.threads
+                )
+                return asdict(measure(command, [source], partial))
+
+        if not path.exists():
+            (self.folder / f"{name}.json").unlink(missing_ok=True)
+        return path, Cost(**self.kept(name, run))
 
     def our_quantize(self, preset, source=None, imatrix=None, repeats=1):
         source, path = source or self.f16, self.folder / "ours.gguf"
@@ -158,5 +192,15 @@ class Workspace:
 
 
 def digest(path):
-    with Path(path).open("rb") as file:
+    status = Path(path).stat()
+    return _digest(Path(path).absolute(), status.st_size, status.st_mtime_ns)
+
+
+@cache
+def _digest(path, size, modified):
+    with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:8]
+
+
+def key_of(value):
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]

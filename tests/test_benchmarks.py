@@ -10,6 +10,7 @@ SCRIPTS = sorted((Path(__file__).parent.parent / "benchmarks").glob("[a-z]*.py")
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
 def test_all_that_a_benchmark_imports_exists(script):
-    imports = [node for node in ast.walk(ast.parse(script.read_bytes())) if isinstance(node, ast.ImportFrom)]
+    nodes = ast.walk(ast.parse(script.read_bytes()))
+    imports = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
     assert imports
     exec(compile(ast.Module(imports, []), script, "exec"), {})
