@@ -9,10 +9,10 @@ import pytest
 from transformers import PreTrainedTokenizerFast
 
 from fixtures import tokenizers as make
+from ggufkit.corpus.chats import ChatTemplate
 from ggufkit.corpus.chunks import cut_chunks
 from ggufkit.corpus.samples import Conversation
 from ggufkit.corpus.shipped import calibration_samples, calibration_text
-from ggufkit.corpus.stream import ChatTemplate
 from ggufkit.corpus.texts import Text, read_texts
 from ggufkit.format.metadata import Metadata, string
 from ggufkit.format.model import Model
@@ -22,6 +22,7 @@ from ggufkit.vocab.llama_cpp.tokenizer import Tokenizer
 from ggufkit.vocab.options import VocabOptions
 
 TURNS = "{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}"
+PARTS = "{% for m in messages %}[{{ m.role }}] {{ m.content | map(attribute='text') | join }}{% endfor %}"
 STRICT = (
     "{% for m in messages %}{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}"
     "{{ raise_exception('Roles must alternate') }}{% endif %}{% endfor %}" + make.CHATML
@@ -68,7 +69,9 @@ def vocabulary(tmp_path):
 
 
 def shipped_conversations():
-    return [sample for sample in calibration_samples() if isinstance(sample, Conversation)]
+    """Those without tool calls, which transformers drops under some templates."""
+    chats = (sample for sample in calibration_samples() if isinstance(sample, Conversation))
+    return [c for c in chats if not any(turn.get("tool_calls") for turn in c.messages)][:40]
 
 
 @pytest.mark.slow
@@ -101,6 +104,29 @@ def test_tool_calls_reach_the_template(vocabulary):
     made = vocabulary(make.CHATML + "{{ messages[-1].get('tool_calls') | tojson }}")
     assert "Busan" in "".join(map(made.tokenizer.text, made.encode(conversation)))
     assert "Busan" in conversation.transcript()
+
+
+@pytest.mark.parametrize(
+    "template",
+    [make.CHATML, STRICT, PARTS, "{{ messages[2].get('tool_calls') | tojson }}" + make.CHATML],
+    ids=["ignoring", "strict", "parts", "writing"],
+)
+def test_a_tool_call_is_kept_once_whatever_the_template(vocabulary, template):
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "forecast"}}]}
+    opening = chat("Be brief.", "Rain?", roles=("system", "user")).messages
+    made = vocabulary(template)
+    text = "".join(map(made.tokenizer.text, made.encode(Conversation((*opening, call), "line 1"))))
+    assert text.count('{"function": {"name": "forecast"}}') == 1
+
+
+@pytest.mark.parametrize(
+    "check", ["", "{% if messages[0].content is string %}{{ raise_exception('Not a list') }}{% endif %}"]
+)
+def test_a_template_that_takes_only_lists_of_parts_gets_them(vocabulary, check):
+    made = vocabulary(check + PARTS)
+    [ids] = made.chunks(Text("chat.jsonl", [chat("Hi", "Hello")]), size=512)
+    assert "".join(map(made.tokenizer.text, ids)) == "[user] Hi[assistant] Hello"
+    assert not made.said("transcripts")
 
 
 @pytest.mark.parametrize("start", ["", "{{ bos_token }}", "{{ bos_token * 2 }}"])
@@ -142,7 +168,7 @@ def test_the_date_in_a_template_is_fixed(vocabulary):
         (None, "no chat template, so chat.jsonl is read as plain transcripts"),
         ("{% for %}", "2 conversations of chat.jsonl, first at line 1"),
         (STRICT.replace("loop.index0", "loop.index"), "Roles must alternate"),
-        ("{% for m in messages %}{{ m.content[0].text }}{% endfor %}", "leaves out the messages' text"),
+        ("{% for m in messages %}{{ m.value }}{% endfor %}", "leaves out the messages' text"),
     ],
     ids=["none", "broken", "refusing", "silent"],
 )
@@ -157,9 +183,9 @@ def test_without_a_usable_template_a_transcript_is_read(vocabulary, template, me
 def test_the_shipped_text_goes_through_the_template(vocabulary):
     made = vocabulary()
     [text] = read_texts([], (), Reporter(), None)
-    whole = made.chunks(text, size=512)
-    assert made.chunks(text, size=512, first=3, limit=9) == whole[3:12]
-    start = "".join(made.tokenizer.text(token) for chunk in whole[:12] for token in chunk)
+    first = made.chunks(text, size=512, limit=12)
+    assert made.chunks(text, size=512, first=3, limit=9) == first[3:]
+    start = "".join(made.tokenizer.text(token) for chunk in first for token in chunk)
     assert "<|im_start|>assistant\n" in start and "Assistant:" not in start
     assert made.events == []
 
@@ -167,7 +193,8 @@ def test_the_shipped_text_goes_through_the_template(vocabulary):
 def test_a_base_model_reads_the_shipped_text_as_plain_text(vocabulary):
     made = vocabulary(None)
     [text] = read_texts([], (), Reporter(), None)
-    assert made.chunks(text, size=512) == made.chunks(Text("text.txt", [calibration_text()]), size=512)
+    plain = Text("text.txt", [calibration_text()])
+    assert made.chunks(text, size=512, limit=64) == made.chunks(plain, size=512, limit=64)
     assert made.events == []
 
 

@@ -16,10 +16,10 @@ from PIL import Image
 import ggufkit
 from fixtures import tokenizers as make
 from fixtures.projectors.idefics3 import save_smolvlm
+from ggufkit.corpus.chats import encode_rendered
 from ggufkit.corpus.chunks import cut_chunks
 from ggufkit.corpus.image_samples import read_image_samples, render_sample, texts_beside
 from ggufkit.corpus.samples import plain_text
-from ggufkit.corpus.stream import encode_rendered
 from ggufkit.corpus.texts import read_texts
 from ggufkit.format.metadata import Metadata, string
 from ggufkit.format.model import Model

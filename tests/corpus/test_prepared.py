@@ -19,15 +19,16 @@ def model(tiny_gguf):
     return read_model(tiny_gguf)
 
 
-def test_the_shipped_text_is_used_whole_only_on_request(model):
+@pytest.mark.slow
+def test_best_effort_takes_more_of_the_shipped_text(model):
     corpus = open_corpus(Calibration(), Reporter())
     default = tokenize_corpus(corpus, model, Reporter())
-    whole = tokenize_corpus(corpus, model, Reporter(), whole_shipped_text=True)
+    best = tokenize_corpus(corpus, model, Reporter(), best_effort=True)
     assert default.description == "32 chunks of 512 tokens from the shipped text"
     assert default.datasets == (NAME,)
-    assert len(whole.chunks) >= 128 and whole.chunks[:32] == default.chunks
+    assert len(best.chunks) == 256 and best.chunks[:32] == default.chunks
     five = open_corpus(Calibration(chunks=5), Reporter())
-    limited = tokenize_corpus(five, model, Reporter(), whole_shipped_text=True)
+    limited = tokenize_corpus(five, model, Reporter(), best_effort=True)
     assert limited.chunks == default.chunks[:5]
 
 

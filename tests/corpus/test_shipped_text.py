@@ -1,5 +1,6 @@
 import re
 import unicodedata
+from importlib.resources import files
 from pathlib import Path
 
 import pytest
@@ -27,7 +28,7 @@ def phrases(text, length):
 @pytest.mark.slow
 def test_both_texts_are_long_under_a_vocabulary_of_250k_tokens(download):
     tokenizer = tokenizer_of(download, "FacebookAI/xlm-roberta-base")
-    assert len(tokenizer.encode(calibration_text())) >= 144 * 512
+    assert len(tokenizer.encode(calibration_text())) >= 256 * 512
     assert len(tokenizer.encode(evaluation_text())) >= 18 * 512
 
 
@@ -35,9 +36,20 @@ def test_both_texts_are_long_under_a_vocabulary_of_250k_tokens(download):
 @pytest.mark.parametrize("text", [calibration_text, evaluation_text])
 def test_the_first_chunks_are_varied(download, text):
     tokenizer = tokenizer_of(download, SMOLLM2)
-    start = tokenizer.decode(tokenizer.encode(text()).ids[: 4 * 512])
-    assert {"LATIN", "HANGUL"} <= scripts(start)
-    assert "def " in start and "Assistant:" in start
+    start = tokenizer.decode(tokenizer.encode(text()[:30_000]).ids[: 8 * 512])
+    assert len(scripts(start)) >= 3
+    assert re.search(r"(?m)^ +return ", start) and "Assistant:" in start
+
+
+@pytest.mark.parametrize("kind", ["prose", "code", "languages", "mathematics"])
+def test_the_start_is_a_fair_sample_of_each_kind(kind):
+    written = (files("ggufkit.corpus") / "text" / f"{kind}.txt").read_text("utf-8").rstrip("\n")
+    whole, samples = calibration_text(), written.split("\n%%\n")
+    start = whole[: len(whole) // 8]
+    places = [place for place, sample in enumerate(samples) if sample in start]
+    share = sum(len(samples[place]) for place in places) / len(start)
+    assert share == pytest.approx(len(written) / len(whole), abs=0.03)
+    assert min(places) < len(samples) / 2 < max(places)
 
 
 def test_it_has_many_scripts_and_repeats_no_sample():

@@ -61,7 +61,7 @@ Chunks = Annotated[
     int | None,
     option(
         "--chunks N",
-        "Chunks to use; -1 for all. [default: all of -f, 32 of the shipped text, or all at best effort]",
+        "Chunks to use; -1 for all. [default: all of -f, 32 of the shipped text, or 256 at best effort]",
     ),
 ]
 Images = Annotated[

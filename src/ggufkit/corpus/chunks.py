@@ -14,7 +14,6 @@ from ggufkit.vocab.llama_cpp.tokenizer import Tokenizer
 
 Ids = list[int]
 
-SHIPPED_TOKENS = 32 * 512  # how much of the shipped text is used unless asked otherwise
 FEW_TOKENS = 1024  # llama-imatrix refuses less than this at its default chunk size
 
 
@@ -63,8 +62,6 @@ def cut_chunks(
         raise GgufkitError(
             f"The text has only {plural(count, 'chunk')} of {size} tokens, so there is no chunk {first}."
         )
-    if limit is not None and limit > len(chunks):
-        reporter.note(f"The text has only {plural(len(chunks), 'chunk')} to use, not {limit:,}.")
     report_shortage(texts, used, tokens, for_evaluation, reporter)
     return chunks
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, chain, islice
 from pathlib import Path
 
+from ggufkit.corpus.chats import ChatTemplate
 from ggufkit.corpus.chunks import round_robin
 from ggufkit.corpus.image_folders import captioned_images
 from ggufkit.corpus.image_records import IMAGE_TAG, MARKER, NotLocalError, marked_sample, record_pictures
 from ggufkit.corpus.images import Picture, read_picture
 from ggufkit.corpus.replay import Replay
 from ggufkit.corpus.samples import Conversation, ImageRecord, Sample, plain_text
-from ggufkit.corpus.stream import ChatTemplate
 from ggufkit.corpus.texts import MAX_READ_AHEAD, Text, shipped_text
 from ggufkit.format.model import Model
 from ggufkit.runtime.errors import GgufkitError
@@ -97,7 +97,7 @@ def render_sample(
 ) -> list[str | Picture]:
     """The prompt as llama-server forms it, but for the BOS that the tokenizer adds.
 
-    `stream.encode_rendered` tokenizes its strings. A `tokenizer` saves making the model's again.
+    `chats.encode_rendered` tokenizes its strings. A `tokenizer` saves making the model's again.
     """
     tokenizer, conversation = tokenizer or Tokenizer(model.metadata), sample.conversation
     template = ChatTemplate(tokenizer, parse_special)

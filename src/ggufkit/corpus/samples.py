@@ -22,11 +22,13 @@ class Conversation:
     image_part: str = ""  # if an image was taken out of a message, the error for a model that takes none
 
     def transcript(self) -> str:
-        return "\n".join(
-            f"{message['role'].capitalize()}: {message['content']}"
-            + (json.dumps(message["tool_calls"], ensure_ascii=False) if message.get("tool_calls") else "")
-            for message in self.messages
-        )
+        return "\n".join(f"{turn['role'].capitalize()}: {content_with_calls(turn)}" for turn in self.messages)
+
+
+def content_with_calls(message: Message) -> str:
+    """Any tool calls follow it as JSON."""
+    calls = json.dumps(message["tool_calls"], ensure_ascii=False) if message.get("tool_calls") else ""
+    return "\n".join(filter(None, (message["content"], calls)))
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ggufkit.corpus.chunks import SHIPPED_TOKENS, cut_chunks, longest_chunk
+from ggufkit.corpus.chunks import cut_chunks, longest_chunk
 from ggufkit.corpus.image_samples import read_image_samples
 from ggufkit.corpus.pairs import PAIRS_PER_CHUNK, Pair, cut_pairs
 from ggufkit.corpus.texts import Text, read_texts
@@ -21,6 +21,7 @@ from ggufkit.runtime.units import plural
 if TYPE_CHECKING:
     from ggufkit.pipeline.upstream import Upstream
 
+_FAST_TOKENS, _BEST_TOKENS = 32 * 512, 256 * 512  # of the shipped text, unless asked otherwise
 _TOKENS_PER_EXPERT = 4096  # on average, because the rarest get a small share of that
 
 
@@ -70,9 +71,9 @@ def open_corpus(options: Calibration, reporter: Reporter, *, for_evaluation: boo
 
 
 def tokenize_corpus(
-    corpus: Corpus, model: Model, reporter: Reporter, *, whole_shipped_text: bool = False
+    corpus: Corpus, model: Model, reporter: Reporter, *, best_effort: bool = False
 ) -> CalibrationData:
-    """`whole_shipped_text` lifts the default limit, but not one that the options give."""
+    """`best_effort` raises the default limit, but not one that the options give."""
     if model.purpose == "draft":
         raise GgufkitError(
             "This file is a draft, which runs only on the hidden states of its text model.",
@@ -83,11 +84,15 @@ def tokenize_corpus(
         raise problems_error(f"The model is not a whole {family.architecture} model", problems)
     size, network = _chunk_size(corpus.options.chunk_size, model, reporter), family.network(model)
     hparams, limit, is_shipped = network.hparams, corpus.options.chunks, corpus.texts[0].shipped
-    if limit is None and is_shipped and not (whole_shipped_text or corpus.for_evaluation):
+    if limit is None and is_shipped and not corpus.for_evaluation:
         sharing = hparams.experts // hparams.experts_used if hparams.experts else 1
-        limit = max(1, max(SHIPPED_TOKENS, sharing * _TOKENS_PER_EXPERT) // size)
+        limit = max(
+            1, max(_BEST_TOKENS if best_effort else _FAST_TOKENS, sharing * _TOKENS_PER_EXPERT) // size
+        )
         limit *= PAIRS_PER_CHUNK if model.purpose == "reranker" else 1
     chunks, queries = _cut(corpus, model, size, None if limit == -1 else limit, reporter)
+    if corpus.options.chunks and corpus.options.chunks > len(chunks) and not queries:
+        reporter.note(f"The text has only {plural(len(chunks), 'chunk')} to use, not {limit:,}.")
     if hparams.experts and not corpus.for_evaluation:
         each = plural(sum(map(len, chunks)) * hparams.experts_used // hparams.experts, "token")
         reporter.note(f"Each of a layer's {hparams.experts:,} experts will get {each} on average.")

@@ -6,10 +6,10 @@ from dataclasses import replace
 from itertools import accumulate, count, islice
 
 from ggufkit.convert.options import MMPROJ, Parts
+from ggufkit.corpus.chats import encode_rendered
 from ggufkit.corpus.chunks import longest_chunk
 from ggufkit.corpus.image_samples import ImageSample, read_image_samples, render_sample, texts_beside
 from ggufkit.corpus.images import Picture
-from ggufkit.corpus.stream import encode_rendered
 from ggufkit.engine.spans import Span, SpannedChunk
 from ggufkit.families.projectors import towers_of_model, vision_tower
 from ggufkit.families.projectors.pixels import in_prompt, patch_grid, tile_chunk
@@ -44,7 +44,7 @@ def calibration_data(
     projector: Model | None,
     scheduler: Scheduler,
     *,
-    whole_shipped_text: bool = False,
+    best_effort: bool = False,
 ) -> CalibrationData:
     """Of the text and of any images, whose tiles are its `upstream`. A projector takes only tiles."""
     reporter = scheduler.reporter
@@ -53,10 +53,10 @@ def calibration_data(
             raise UsageError("A projector is calibrated on images.", "Give a folder of them with --images.")
         return _Tiles(model, samples, scheduler).data
     if not projector or not (corpus.options.images or "vision" in towers_of_model(projector)):
-        return tokenize_corpus(corpus, model, reporter, whole_shipped_text=whole_shipped_text)
+        return tokenize_corpus(corpus, model, reporter, best_effort=best_effort)
     samples = _samples(corpus, reporter)
     corpus = replace(corpus, texts=texts_beside(samples, corpus.texts))
-    data = tokenize_corpus(corpus, model, reporter, whole_shipped_text=whole_shipped_text)
+    data = tokenize_corpus(corpus, model, reporter, best_effort=best_effort)
     if not samples:
         return data
     tiles, tokenizer = _Tiles(projector, samples, scheduler), Tokenizer(model.metadata)

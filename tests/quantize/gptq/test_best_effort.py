@@ -103,9 +103,9 @@ def test_the_cache_serves_no_other_text_and_names_a_damaged_file(gguf, tiny_gguf
     assert gguf(*command, "--chunks", 2, status=1).failed_with(f"{kept.name} is damaged")
 
 
-def test_best_effort_takes_all_of_the_shipped_text(gguf, tiny_gguf):
+def test_best_effort_takes_256_chunks_of_the_shipped_text(gguf, tiny_gguf):
     done = gguf("quantize", tiny_gguf, "Q4_K_M", "--effort", "best", "--dry-run")
-    assert int(done.err.split("Best effort on ")[1].split()[0]) >= 128
+    assert int(done.err.split("Best effort on ")[1].split()[0]) == 256
     assert not list(Path().iterdir())
 
 

@@ -72,7 +72,7 @@ def plan_quantize(job: QuantizeJob, reporter: Reporter) -> QuantizePlan:
     uses_gptq, measures = targets[0].uses_gptq, any(output.target.measures for output in outputs)
     data = None
     if corpus:
-        data = calibration_data(corpus, part, parts.get(MMPROJ), scheduler, whole_shipped_text=uses_gptq)
+        data = calibration_data(corpus, part, parts.get(MMPROJ), scheduler, best_effort=uses_gptq)
         data = with_draft(data, parts.get(MTP))
     plan = QuantizePlan(job, part, content, outputs, keys, imatrix, data, measures, scheduler, rules)
     _require_reachable(plan)
