@@ -10,7 +10,8 @@ import pytest
 import ggufkit
 from fixtures.readers import bytes_of
 from fixtures.released import MODEL
-from ggufkit.pipeline.specs import Compute, Destination, Quantization, Source
+from ggufkit.pipeline.quantize_spec import Quantization
+from ggufkit.pipeline.specs import Compute, Destination, Source
 
 
 def test_warnings_go_through_warnings_unless_there_is_a_callback(tiny_gguf, tmp_path):

@@ -103,7 +103,7 @@ def test_the_callers_state_stays_and_nothing_is_printed(tiny_llama, tmp_path, wo
     model = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False)).train()
     live, text = (
         {"tokenizer": tokenizer, "threads": 3},
-        ggufkit.Calibration(strings=PASSAGES, chunks=2, chunk_size=64),
+        ggufkit.Calibration(strings=PASSAGES, chunks=2, chunk_size=64, only_my_text=True),
     )
     before = state_of(model)
     capfd.readouterr()
@@ -126,7 +126,7 @@ def default_type(kind):
 
 
 def results_of_every_pass(checkpoint, output):
-    text = ggufkit.Calibration(strings=PASSAGES, chunks=2, chunk_size=64)
+    text = ggufkit.Calibration(strings=PASSAGES, chunks=2, chunk_size=64, only_my_text=True)
     with patch("ggufkit.quantize.plan.costs._SAMPLE_WEIGHTS", 1 << 13):  # for speed, as `small_samples` does
         made = ggufkit.quantize_model(checkpoint, output=output, effort="best", target_bpw=5, calibrate=text)
     score = ggufkit.evaluate_files([made.path], checkpoint, strings=PASSAGES, chunks=1).files[0]

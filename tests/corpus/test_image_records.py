@@ -212,13 +212,12 @@ def test_a_text_only_model_ignores_the_column_and_refuses_parts(data):
 def test_no_record_counts_twice(data):
     records = [llava("<image>\nOne?", image="tall.png"), chat({"type": "image", "url": "tall.png"}, "Two?")]
     samples = data.read(data.file(*records, llava("<image>\nThree?", image="tall.png"), {"text": "Four."}))
-    shipped, rest = texts_beside(samples[:1], data.texts)
-    assert shipped.shipped and len(texts_beside([], data.texts)) == 1
+    [rest] = texts_beside(samples[:1], data.texts)
     assert [plain_text(s).split("\n")[0] for s in rest.samples] == ["User: Two?", "User: Three?", "Four."]
     assert cut_chunks([rest], data.model(), data.reporter, size=16)
     samples = data.read(data.file(*records))
-    assert [text.shipped for text in texts_beside(samples, data.texts)] == [True]
-    samples = data.read(data.file(*records, {"text": "Much. " * 3000}))
+    assert texts_beside(samples, data.texts) == []
+    samples = data.read(data.file(*records, {"text": "More."}))
     assert [text.name for text in texts_beside(samples, data.texts)] == ["chats.jsonl"]
 
 

@@ -124,7 +124,7 @@ def test_an_imatrix_without_the_layer_gives_the_draft_a_safe_type(gguf, llama, r
 
 
 def test_best_effort_gives_the_layer_gptq(gguf, llama, reference, files, text_file):
-    options = reference.folder, "Q3_K_S", "-f", text_file, "-c", 128
+    options = reference.folder, "Q3_K_S", "-f", text_file, "-c", 128, "--only-my-text"
     gguf("quantize", *options, "--calibrate", "-o", "fast.gguf")
     outcome = gguf("quantize", *options, "--effort", "best", "-o", "best.gguf", "--json")
     assert outcome.json["other_files"][0]["check"]["delivered"] == "measured"
@@ -139,7 +139,7 @@ def test_best_effort_gives_the_layer_gptq(gguf, llama, reference, files, text_fi
 
 
 def test_a_target_size_and_its_plan_are_the_text_models(gguf, reference, text, small_samples):
-    options = "--target-size", "900kB", *text, "--save-plan", "plan.txt"
+    options = "--target-size", "900kB", *text, "--only-my-text", "--save-plan", "plan.txt"
     outcome = gguf("quantize", reference.folder, *options, "-o", "m.gguf")
     assert "does not count mtp-m.gguf" in outcome.err
     assert 880_000 < Path("m.gguf").stat().st_size <= 900_000
@@ -152,7 +152,7 @@ def test_a_target_size_and_its_plan_are_the_text_models(gguf, reference, text, s
 
 
 def test_each_size_gets_the_draft_of_a_run_of_its_own(gguf, reference, text, small_samples):
-    command = "quantize", reference.folder, *text, "--json", "--target-size"
+    command = "quantize", reference.folder, *text, "--only-my-text", "--json", "--target-size"
     measured, plain = gguf(*command, "Q4_0,Q8_0", "-o", "out/").json["files"]
     drafts = [Path(file["other_files"][0]["path"]) for file in (measured, plain)]
     assert [types_of(path)[PROJECTION] for path in drafts] == ["Q4_0", "Q8_0"] and imatrix_keys(drafts[0])

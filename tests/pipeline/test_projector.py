@@ -1,6 +1,8 @@
 """A projector beside its text model: when it is written, kept, left out and calibrated."""
 
+import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -215,6 +217,19 @@ def test_best_effort_with_a_target_takes_images_and_does_not_count_the_projector
     outcome = gguf("quantize", tiny, *options, "--json")
     assert outcome.json["size"] <= 10**6 < outcome.json["other_files"][0]["size"]
     assert f"does not count {PROJECTOR}" in " ".join(outcome.err.split())
+
+
+@pytest.mark.slow
+def test_records_of_images_alone_get_the_shipped_text_only_where_it_is_mixed_in(gguf, tiny, images):
+    records = [
+        json.dumps({"text": "A picture.", "image": str(path)}) for path in sorted(images.glob("*.png"))
+    ]
+    Path("shown.jsonl").write_text("\n".join(records[:2]))
+    text = "-f", "shown.jsonl", "-c", 32, "--chunks", 2
+    assert gguf("imatrix", tiny, *text, "--json").json["datasets"] == ["shown.jsonl"]
+    command = "quantize", tiny, "Q4_0", "--effort", "best", *text, "--dry-run"
+    assert "from the shipped text, and on 2 images" in " ".join(gguf(*command).err.split())
+    assert "Best effort on 2 images" in gguf(*command, "--only-my-text").err
 
 
 def test_images_need_a_tower_and_must_be_whole(gguf, tiny, tiny_llama, images, tmp_path):

@@ -12,16 +12,9 @@ from ggufkit.pipeline.live_model import on_disk
 from ggufkit.pipeline.quantize import run
 from ggufkit.pipeline.quantize.job import QuantizeJob
 from ggufkit.pipeline.quantize.plan import plan_quantize
+from ggufkit.pipeline.quantize_spec import Quantization
 from ggufkit.pipeline.results import Batch, ModelFile
-from ggufkit.pipeline.specs import (
-    Calibration,
-    Compute,
-    Destination,
-    ModelSource,
-    Quantization,
-    Source,
-    StrPath,
-)
+from ggufkit.pipeline.specs import Calibration, Compute, Destination, ModelSource, Source, StrPath
 from ggufkit.pipeline.target_options import read_targets
 from ggufkit.runtime.errors import UsageError
 from ggufkit.runtime.progress import EventCallback, Reporter, each_note_once
@@ -83,6 +76,7 @@ def quantize_model(
 
     Effort "best" rounds with GPTQ. A target, in bytes, as "4.5G", as a preset's size or in bits per weight,
     bounds the sum of all shards and has each tensor's type chosen by measurement. Both imply `calibrate`.
+    With either, the shipped text is mixed into a short or narrow one: see `Calibration.only_my_text`.
     `vram` with `context` is a target too: the best file that `inspect_file` says fits.
     A projector, in 16 bits or in `mmproj_type`, and a draft are written beside it.
     """

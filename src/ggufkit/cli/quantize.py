@@ -64,6 +64,13 @@ def quantize(
         str | None, option("DIR", "Keep the measured sensitivities here for later runs.")
     ] = None,
     files: options.TextFiles = None,
+    only_my_text: Annotated[
+        bool,
+        option(
+            "--only-my-text",
+            "At best effort or with a target, do not mix the shipped text into a short or narrow -f.",
+        ),
+    ] = False,
     images: options.Images = None,
     chunks: options.Chunks = None,
     chunk_size: options.ChunkSize = 512,
@@ -142,6 +149,7 @@ def quantize(
         encoding=encoding,
         columns=columns,
         images=images or (),
+        only_my_text=only_my_text,
     )
     calibrate = calibrate or bool(files or images)
     implied = has_target or effort.lower() != "fast"

@@ -52,7 +52,7 @@ class ChatTemplate:
         count = conversation.transcript().count(marker)
         is_open = conversation.messages[-1]["role"] != "assistant"
         failure = GgufkitError("The chat template leaves out the images.")
-        for turns, shape in product(self._forms(conversation), (list, _as_parts)):
+        for turns, shape in product(self._forms(conversation), _SHAPES):
             try:
                 if (text := self._render(turns, shape, conversation, is_open)).count(marker) == count:
                     return text
@@ -96,7 +96,7 @@ class ChatTemplate:
         """A template made for another shape of message can render without an error, and without its text."""
         turns = [{"role": role, "content": _PROBE} for role in ("user", "assistant")]
         refused: list[Shape] = []  # the real conversation will give the cause
-        for shape in (list, _as_parts):
+        for shape in _SHAPES:
             try:
                 if _PROBE in render_chat(self._metadata, shape(turns)):
                     return [*refused, shape]
@@ -135,3 +135,6 @@ def _alternating(messages: Sequence[Message]) -> list[Message]:
 def _as_parts(messages: list[Message]) -> list[Message]:
     """For a template that takes only lists of parts."""
     return [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in messages]
+
+
+_SHAPES: tuple[Shape, ...] = (list, _as_parts)

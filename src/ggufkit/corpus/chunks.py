@@ -32,8 +32,12 @@ def cut_chunks(
     limit: int | None = None,
     parse_special: bool = False,
     for_evaluation: bool = False,
+    few_tokens: int = FEW_TOKENS,
 ) -> list[Ids]:
-    """Whole chunks of `size` tokens, special ones included. Texts take turns, so a limit draws on each."""
+    """Whole chunks of `size` tokens, special ones included. Texts take turns, so a limit draws on each.
+
+    Texts with fewer than `few_tokens` in all get a warning.
+    """
     tokenizer = Tokenizer(model.metadata)
     # A decoder reads a text from wherever it is cut. An encoder always sees its end too.
     bos, decoder_start = tokenizer.prefix_ids(), []
@@ -54,7 +58,7 @@ def cut_chunks(
         if len(chunks) != limit:
             chunks.append(_with_special_tokens(chunk, bos, eos, decoder_start))
             used.add(index)
-        if len(chunks) == limit and tokens >= FEW_TOKENS:
+        if len(chunks) == limit and tokens >= few_tokens:
             break
     for stream in streams:
         stream.report(reporter)
@@ -62,17 +66,22 @@ def cut_chunks(
         raise GgufkitError(
             f"The text has only {plural(count, 'chunk')} of {size} tokens, so there is no chunk {first}."
         )
-    report_shortage(texts, used, tokens, for_evaluation, reporter)
+    report_shortage(texts, used, tokens, few_tokens, for_evaluation, reporter)
     return chunks
 
 
 def report_shortage(
-    texts: Sequence[Text], used: Container[int], tokens: int, for_evaluation: bool, reporter: Reporter
+    texts: Sequence[Text],
+    used: Container[int],
+    tokens: int,
+    few: int,
+    for_evaluation: bool,
+    reporter: Reporter,
 ) -> None:
     """`used` has the indexes of the texts that gave a chunk."""
     if unused := [text.name for index, text in enumerate(texts) if index not in used]:
         reporter.warn(f"None of the chunks used comes from {listing(unused)}.")
-    if tokens < FEW_TOKENS:
+    if tokens < few:
         reporter.warn(
             f"The text gives only {plural(tokens, 'token')}, which is too few for a dependable "
             f"{'measurement' if for_evaluation else 'imatrix'}. Use more text."

@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, chain, islice
+from itertools import chain, islice
 from pathlib import Path
 
 from ggufkit.corpus.chats import ChatTemplate
@@ -14,7 +14,7 @@ from ggufkit.corpus.image_records import IMAGE_TAG, MARKER, NotLocalError, marke
 from ggufkit.corpus.images import Picture, read_picture
 from ggufkit.corpus.replay import Replay
 from ggufkit.corpus.samples import Conversation, ImageRecord, Sample, plain_text
-from ggufkit.corpus.texts import MAX_READ_AHEAD, Text, shipped_text
+from ggufkit.corpus.texts import MAX_READ_AHEAD, Text
 from ggufkit.format.model import Model
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.paths import base_name, user_path
@@ -26,7 +26,6 @@ from ggufkit.vocab.llama_cpp.tokenizer import Tokenizer
 MAX_SAMPLES = 256
 _MAX_RECORDS = 4096  # of each text, among which images are looked for
 _MAX_HELD_BYTES = 1 << 28  # of images that records hold themselves
-_LITTLE_TEXT = 1 << 14  # characters
 
 # These are model-written. A caption must be a fair reply to each.
 _QUESTIONS = (
@@ -74,7 +73,7 @@ def read_image_samples(
 def texts_beside(used: Sequence[ImageSample], texts: Sequence[Text]) -> list[Text]:
     """For a model that takes images: the texts without the records that are `used` with their images.
 
-    Other records give their text alone. If that leaves little, the shipped text joins it.
+    Other records give their text alone. A text that has none left is left out.
     """
     taken, rest = {sample.record for sample in used}, []
     for index, text in enumerate(texts):
@@ -82,9 +81,7 @@ def texts_beside(used: Sequence[ImageSample], texts: Sequence[Text]) -> list[Tex
         samples = Replay(_text_alone(text.samples, numbers)) if text.records else text.samples
         if next(iter(samples), None) is not None:
             rest.append(replace(text, samples=samples))
-    lengths = accumulate(len(plain_text(sample)) for text in rest for sample in text.samples)
-    is_little = any(taken) and not any(length >= _LITTLE_TEXT for length in lengths)
-    return [shipped_text(), *rest] if is_little else rest
+    return rest
 
 
 def render_sample(

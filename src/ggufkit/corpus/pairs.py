@@ -40,6 +40,7 @@ def cut_pairs(
     first: int = 0,
     limit: int | None = None,
     for_evaluation: bool = False,
+    few_tokens: int = FEW_TOKENS,
 ) -> list[list[Pair]]:
     """The pairs of each query. `first` and `limit` count queries in evaluation, and else single pairs."""
     tokenizer, documents = Tokenizer(model.metadata), RANKED_DOCUMENTS if for_evaluation else 2
@@ -52,8 +53,8 @@ def cut_pairs(
     queries = [pairs for _, pairs in taken]
     tokens = sum(len(pair.ids) for pairs in queries for pair in pairs)
     if len(queries) == limit:  # the text may be longer, and a limit is the user's choice
-        tokens = max(tokens, FEW_TOKENS)
-    report_shortage(texts, {index for index, _ in taken}, tokens, for_evaluation, reporter)
+        tokens = max(tokens, few_tokens)
+    report_shortage(texts, {index for index, _ in taken}, tokens, few_tokens, for_evaluation, reporter)
     return queries
 
 

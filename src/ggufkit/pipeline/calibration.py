@@ -2,26 +2,30 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from ggufkit.corpus.chunks import cut_chunks, longest_chunk
+from ggufkit.corpus.chunks import FEW_TOKENS, cut_chunks, longest_chunk
 from ggufkit.corpus.image_samples import read_image_samples
 from ggufkit.corpus.pairs import PAIRS_PER_CHUNK, Pair, cut_pairs
-from ggufkit.corpus.texts import Text, read_texts
+from ggufkit.corpus.texts import Text, read_texts, shipped_text
+from ggufkit.corpus.width import width_of
 from ggufkit.engine.network import Network
 from ggufkit.families import family_of_model
 from ggufkit.format.model import Model
 from ggufkit.imatrix.statistics import Imatrix
+from ggufkit.pipeline.mixing import Amounts, choose_mix, interleaved
 from ggufkit.pipeline.specs import Calibration
 from ggufkit.runtime.errors import GgufkitError, problems_error
 from ggufkit.runtime.memory import return_freed_memory
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.units import plural
+from ggufkit.vocab.llama_cpp.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from ggufkit.pipeline.upstream import Upstream
 
 _FAST_TOKENS, _BEST_TOKENS = 32 * 512, 256 * 512  # of the shipped text, unless asked otherwise
+_ENOUGH_FOR_BEST = 64 * 512  # tokens of a user's text
 _TOKENS_PER_EXPERT = 4096  # on average, because the rarest get a small share of that
 
 
@@ -44,6 +48,7 @@ class CalibrationData:
     upstream: "Upstream | None" = None  # the part that gives the rows of their spans
     queries: Sequence[Sequence[Pair]] = ()  # what a reranker's chunks were made of, in evaluation
     draft: Network | None = None  # which an imatrix of this text covers too
+    mixed_in: frozenset[int] = frozenset()  # the places of shipped chunks among a user's
 
     @property
     def empty_imatrix(self) -> Imatrix:
@@ -71,9 +76,12 @@ def open_corpus(options: Calibration, reporter: Reporter, *, for_evaluation: boo
 
 
 def tokenize_corpus(
-    corpus: Corpus, model: Model, reporter: Reporter, *, best_effort: bool = False
+    corpus: Corpus, model: Model, reporter: Reporter, *, best_effort: bool = False, measures: bool = False
 ) -> CalibrationData:
-    """`best_effort` raises the default limit, but not one that the options give."""
+    """`best_effort` raises the default limit, but not one that the options give.
+
+    A run that `measures` fits its text closely, so the shipped text is mixed into a short or narrow one.
+    """
     if model.purpose == "draft":
         raise GgufkitError(
             "This file is a draft, which runs only on the hidden states of its text model.",
@@ -83,49 +91,74 @@ def tokenize_corpus(
     if problems := family.tensor_problems(model):
         raise problems_error(f"The model is not a whole {family.architecture} model", problems)
     size, network = _chunk_size(corpus.options.chunk_size, model, reporter), family.network(model)
-    hparams, limit, is_shipped = network.hparams, corpus.options.chunks, corpus.texts[0].shipped
-    if limit is None and is_shipped and not corpus.for_evaluation:
-        sharing = hparams.experts // hparams.experts_used if hparams.experts else 1
-        limit = max(
-            1, max(_BEST_TOKENS if best_effort else _FAST_TOKENS, sharing * _TOKENS_PER_EXPERT) // size
+    hparams, options = network.hparams, corpus.options
+    is_shipped = any(text.shipped for text in corpus.texts)
+    amounts = _amounts(network, size, options.chunks, best_effort)
+    by_default = is_shipped and options.chunks is None and not corpus.for_evaluation
+    may_mix = measures and not (is_shipped or options.only_my_text)
+    limit = amounts.default if by_default else amounts.limit
+    chunks, queries = _cut(corpus, model, size, limit, reporter, few_tokens=0 if may_mix else FEW_TOKENS)
+    datasets, mixed_in = tuple(text.name for text in corpus.texts), frozenset[int]()
+    shipped = "the shipped evaluation text" if corpus.for_evaluation else "the shipped text"
+    origin, unit = shipped if is_shipped else ", ".join(datasets), "pair" if _ranks(model) else "chunk"
+    if may_mix and (
+        mix := choose_mix(chunks, len(datasets), amounts, lambda: _width(model, chunks, queries))
+    ):
+        ours = Corpus(Calibration(), [shipped_text()], for_evaluation=False)
+        added, _ = _cut(ours, model, size, mix.shipped, reporter)
+        reporter.note(
+            f"Your text is {mix.reason}, which would cost quality on other text. So {plural(mix.own, unit)} "
+            f"of yours and {len(added):,} of the shipped text are used. --only-my-text turns that off."
         )
-        limit *= PAIRS_PER_CHUNK if model.purpose == "reranker" else 1
-    chunks, queries = _cut(corpus, model, size, None if limit == -1 else limit, reporter)
-    if corpus.options.chunks and corpus.options.chunks > len(chunks) and not queries:
-        reporter.note(f"The text has only {plural(len(chunks), 'chunk')} to use, not {limit:,}.")
-    if hparams.experts and not corpus.for_evaluation:
+        chunks, mixed_in = interleaved(chunks[: mix.own], added)
+        datasets, origin = (*datasets, ours.texts[0].name), " and ".join(filter(None, (origin, shipped)))
+    if amounts.limit and 0 < len(chunks) < amounts.limit and not _ranks(model):
+        reporter.note(f"The text has only {plural(len(chunks), 'chunk')} to use, not {amounts.limit:,}.")
+    if hparams.experts and chunks and not corpus.for_evaluation:
         each = plural(sum(map(len, chunks)) * hparams.experts_used // hparams.experts, "token")
         reporter.note(f"Each of a layer's {hparams.experts:,} experts will get {each} on average.")
     return_freed_memory()  # what a large tokenizer leaves, before torch is loaded on top of it
-    datasets = tuple(text.name for text in corpus.texts)
-    shipped = "the shipped evaluation text" if corpus.for_evaluation else "the shipped text"
-    origin = shipped if is_shipped else ", ".join(datasets)
-    count = f"{plural(len(chunks), 'pair')} of up to" if queries else f"{plural(len(chunks), 'chunk')} of"
-    description = f"{count} {max(map(len, chunks)):,} tokens from {origin}"
-    return CalibrationData(network, chunks, size, datasets, description, queries=queries)
+    count = f"{plural(len(chunks), unit)} of{' up to' if _ranks(model) else ''}"
+    description = f"{count} {max(map(len, chunks), default=0):,} tokens from {origin}"
+    queries = queries if corpus.for_evaluation else []
+    return CalibrationData(network, chunks, size, datasets, description, queries=queries, mixed_in=mixed_in)
+
+
+def _amounts(network: Network, size: int, chunks: int | None, best_effort: bool) -> Amounts:
+    hparams, parts = network.hparams, PAIRS_PER_CHUNK if _ranks(network.model) else 1
+    enough, usual = (_ENOUGH_FOR_BEST, _BEST_TOKENS) if best_effort else (_FAST_TOKENS, _FAST_TOKENS)
+    sharing = hparams.experts // hparams.experts_used if hparams.experts else 1
+    default = parts * max(1, max(usual, sharing * _TOKENS_PER_EXPERT) // size)
+    return Amounts(enough, size / parts, default, None if chunks == -1 else chunks)
+
+
+def _ranks(model: Model) -> bool:
+    return model.purpose == "reranker"
+
+
+def _width(model: Model, chunks: list[list[int]], queries: list[list[Pair]]) -> float:
+    """A reranker's prompt is in every pair, and would make any two texts look alike."""
+    tokenizer = Tokenizer(model.metadata)
+    texts = [tokenizer.encode(f"{pair.query}\n{pair.document}") for pairs in queries for pair in pairs]
+    return width_of(texts or chunks, tokenizer)
 
 
 def _cut(
-    corpus: Corpus, model: Model, size: int, limit: int | None, reporter: Reporter
+    corpus: Corpus,
+    model: Model,
+    size: int,
+    limit: int | None,
+    reporter: Reporter,
+    few_tokens: int = FEW_TOKENS,
 ) -> tuple[list[list[int]], list[list[Pair]]]:
-    texts, options, held_out = corpus.texts, corpus.options, corpus.for_evaluation
-    first = options.from_chunk
-    if model.purpose == "reranker":
-        queries = cut_pairs(
-            texts, model, reporter, size=size, first=first, limit=limit, for_evaluation=held_out
-        )
+    if not corpus.texts:  # every record is used with its images
+        return [], []
+    shared: dict[str, Any] = {"size": size, "first": corpus.options.from_chunk, "limit": limit}
+    shared |= {"for_evaluation": corpus.for_evaluation, "few_tokens": few_tokens}
+    if _ranks(model):
+        queries = cut_pairs(corpus.texts, model, reporter, **shared)
         return [list(pair.ids) for pairs in queries for pair in pairs], queries
-    special = options.parse_special
-    return cut_chunks(
-        texts,
-        model,
-        reporter,
-        size=size,
-        first=first,
-        limit=limit,
-        parse_special=special,
-        for_evaluation=held_out,
-    ), []
+    return cut_chunks(corpus.texts, model, reporter, parse_special=corpus.options.parse_special, **shared), []
 
 
 def _chunk_size(size: int, model: Model, reporter: Reporter) -> int:

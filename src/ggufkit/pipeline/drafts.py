@@ -34,4 +34,6 @@ def draft_data(text: CalibrationData) -> CalibrationData:
     upstream = Upstream(before_norm, "Running the text model for its draft")
     chunks: list[list[int]] = [draft_chunk(ids, upstream.reader(n)) for n, ids in enumerate(text.chunks)]
     description = f"the draft, with {text.description},"
-    return CalibrationData(text.draft, chunks, text.chunk_size, text.datasets, description, upstream)
+    return replace(
+        text, network=text.draft, chunks=chunks, description=description, upstream=upstream, draft=None
+    )

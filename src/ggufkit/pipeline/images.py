@@ -45,6 +45,7 @@ def calibration_data(
     scheduler: Scheduler,
     *,
     best_effort: bool = False,
+    measures: bool = False,
 ) -> CalibrationData:
     """Of the text and of any images, whose tiles are its `upstream`. A projector takes only tiles."""
     reporter = scheduler.reporter
@@ -53,10 +54,10 @@ def calibration_data(
             raise UsageError("A projector is calibrated on images.", "Give a folder of them with --images.")
         return _Tiles(model, samples, scheduler).data
     if not projector or not (corpus.options.images or "vision" in towers_of_model(projector)):
-        return tokenize_corpus(corpus, model, reporter, best_effort=best_effort)
+        return tokenize_corpus(corpus, model, reporter, best_effort=best_effort, measures=measures)
     samples = _samples(corpus, reporter)
     corpus = replace(corpus, texts=texts_beside(samples, corpus.texts))
-    data = tokenize_corpus(corpus, model, reporter, best_effort=best_effort)
+    data = tokenize_corpus(corpus, model, reporter, best_effort=best_effort, measures=measures)
     if not samples:
         return data
     tiles, tokenizer = _Tiles(projector, samples, scheduler), Tokenizer(model.metadata)
@@ -78,6 +79,8 @@ def calibration_data(
                         else tokenizer.encode(piece, add_special=False, parse_special=True)
                     )
 
+    if not data.chunks:
+        reporter.note("All the records have images. If the model will read plain text too, add some with -f.")
     longest = min(longest_chunk(model), _LONGEST_PROMPT)
     prompts = [_joined([tokenizer.prefix_ids(), *pieces(sample)], longest) for sample in samples]
     if not any(prompt.spans for prompt in prompts):
@@ -86,7 +89,7 @@ def calibration_data(
         data,
         chunks=[*data.chunks, *(prompt for prompt in prompts if prompt.spans)],
         datasets=tuple(dict.fromkeys(data.datasets + tiles.data.datasets)),
-        description=f"{data.description}, and on {tiles.description}",
+        description=f"{data.description}, and on {tiles.description}" if data.chunks else tiles.description,
         upstream=upstream,
     )
 

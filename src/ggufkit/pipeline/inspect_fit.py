@@ -16,8 +16,9 @@ from ggufkit.pipeline.inspect import read_headers
 from ggufkit.pipeline.inspect_parts import describe_parts
 from ggufkit.pipeline.other_files import sixteen_bit
 from ggufkit.pipeline.quantize.other_parts import planned_projector
+from ggufkit.pipeline.quantize_spec import Quantization
 from ggufkit.pipeline.source import open_checkpoint
-from ggufkit.pipeline.specs import Quantization, Source, StrPath
+from ggufkit.pipeline.specs import Source, StrPath
 from ggufkit.quantize.plan.file_plan import plan_file
 from ggufkit.quantize.plan.overrides import Overrides
 from ggufkit.quantize.plan.presets import PRESETS

@@ -4,12 +4,11 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
-from ggufkit.convert.options import MMPROJ, ConfigOptions, Parts
+from ggufkit.convert.options import ConfigOptions, Parts
 from ggufkit.corpus.options import Columns
 from ggufkit.corpus.replay import Replay
 from ggufkit.format.model import Model
@@ -150,6 +149,8 @@ class Calibration:
     `chunks` limits the chunks used, and -1 means all. `parse_special` reads the text of special tokens
     as those tokens. `encoding` names the files' encoding, which is otherwise detected.
     `images` are folders of images, or single ones, for a model with a vision tower.
+    At best effort or with a target, the shipped text is mixed into a short or narrow one, unless
+    `only_my_text` is set.
     """
 
     files: Sequence[StrPath | Iterable[Any]] = ()
@@ -161,6 +162,7 @@ class Calibration:
     encoding: str | None = None
     columns: Mapping[str, str] | str | None = None
     images: Sequence[StrPath] = ()
+    only_my_text: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.files, str | os.PathLike) or isinstance(self.strings, str | bytes):
@@ -172,6 +174,8 @@ class Calibration:
         Columns(self.columns)
         if self.chunks is not None and self.chunks < 1 and self.chunks != -1:
             raise UsageError(f"--chunks must be at least 1, or -1 for all, not {self.chunks}.")
+        if self.only_my_text and not self.has_text:
+            raise UsageError("--only-my-text needs a text of your own.", "Give one with -f.")
         if self.from_chunk < 0:
             raise UsageError(f"--from-chunk cannot be {self.from_chunk}.")
         if self.chunk_size < 2:
@@ -221,65 +225,3 @@ def _repeatable(data: Any) -> Any:
             f"Calibration's `files` and `strings` are lists or datasets, not {type(data).__name__}."
         )
     return tuple(data) if isinstance(data, list) else data
-
-
-@dataclass(frozen=True, kw_only=True)
-class Quantization:
-    """How tensors get their types and values. It holds for every type that a run writes."""
-
-    imatrix: StrPath | None = None
-    calibrate: bool | Calibration | StrPath | Iterable[Any] = False
-    effort: str = "fast"
-    target_size: int | str | Sequence[int | str] | None = None
-    target_bpw: float | str | Sequence[float] | None = None
-    vram: int | str | Sequence[int | str] | None = None
-    context: int | str | None = None
-    cache_type: str = "f16"
-    flash_attention: bool = True
-    slots: int = 1
-    save_plan: StrPath | None = None
-    cache_dir: StrPath | None = None
-    allow_other_imatrix: bool = False
-    include_weights: Sequence[str] = ()
-    exclude_weights: Sequence[str] = ()
-    pure: bool = False
-    tensor_types: Sequence[str] = ()
-    tensor_type_files: Sequence[StrPath] = ()
-    output_tensor_type: str | None = None
-    token_embedding_type: str | None = None
-    leave_output_tensor: bool = False
-    allow_requantize: bool = False
-    override_kv: Sequence[str] = ()
-    mmproj: bool = True
-    mmproj_type: str | None = None
-    mtp: bool = True
-
-    @cached_property
-    def calibration(self) -> Calibration:
-        return Calibration.of(self.calibrate)
-
-    @property
-    def calibrates(self) -> bool:
-        """Not the truth of `calibrate`, which may be a dataset."""
-        return bool(self.calibrate) if isinstance(self.calibrate, int | None) else True
-
-    @property
-    def paths(self) -> list[StrPath | None]:
-        """The files that these options name, and that an output must not replace."""
-        return [*self.calibration.paths, *self.tensor_type_files, self.imatrix]
-
-    @property
-    def parts(self) -> Parts:
-        if self.mmproj_type and not self.mmproj:
-            raise UsageError("--mmproj-type asks for a projector, which --no-mmproj leaves out.")
-        parts = Parts.of(None if self.mmproj else False, None if self.mtp else False)
-        return replace(parts, required=(MMPROJ,) * bool(self.mmproj_type))
-
-    @property
-    def selects_weights(self) -> bool:
-        return bool(self.include_weights or self.exclude_weights)
-
-    def selects(self, name: str) -> bool:
-        """Whether the imatrix applies to this tensor."""
-        included = not self.include_weights or any(part in name for part in self.include_weights)
-        return included and not any(part in name for part in self.exclude_weights)

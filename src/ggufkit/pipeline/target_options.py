@@ -9,7 +9,7 @@ from dataclasses import astuple, replace
 from ggufkit.fit.buffers import RunOptions
 from ggufkit.imatrix.formats import DEFAULT_CHUNK_SIZE
 from ggufkit.pipeline.fitting import FitQuestion
-from ggufkit.pipeline.specs import Quantization
+from ggufkit.pipeline.quantize_spec import Quantization
 from ggufkit.pipeline.target import Target
 from ggufkit.quantize.plan.presets import COPY, Preset, find_preset
 from ggufkit.runtime.errors import UsageError

@@ -11,6 +11,7 @@ from fixtures.families import all_cases
 from fixtures.readers import types_of, values_of
 from ggufkit.corpus.shipped import calibration_text, evaluation_text
 
+POOR = ("-f", "poor.txt", "--only-my-text")
 SHORT = ("-c", 128, "--chunks", 4)
 
 
@@ -39,7 +40,7 @@ def test_best_effort_beats_fast_effort_with_the_same_types(gguf, llama, tiny_ggu
 )
 def test_poor_text_gives_a_finite_file_that_runs(gguf, llama, tiny_gguf, text):
     Path("poor.txt").write_text(text)
-    done = gguf("quantize", tiny_gguf, "best.gguf", "Q4_K_M", "--effort", "best", "-f", "poor.txt", *SHORT)
+    done = gguf("quantize", tiny_gguf, "best.gguf", "Q4_K_M", "--effort", "best", *POOR, *SHORT)
     assert "More text would help" in done.err
     assert all(np.isfinite(values).all() for values in values_of("best.gguf").values())
     gguf("quantize", tiny_gguf, "fast.gguf", "Q4_K_M", "-f", "poor.txt", *SHORT)
@@ -51,7 +52,7 @@ def test_experts_that_no_token_reaches_are_reported_and_stored(gguf, llama, tmp_
     checkpoint = all_cases()["mixtral-plain"](tmp_path / "mixtral")
     source = ggufkit.convert_model(checkpoint, "f32.gguf", outtype="f32").path
     Path("poor.txt").write_text("a")
-    done = gguf("quantize", source, "best.gguf", "Q5_K_M", "--effort", "best", "-f", "poor.txt")
+    done = gguf("quantize", source, "best.gguf", "Q5_K_M", "--effort", "best", *POOR)
     assert "saw no token" in done.err
     exact, stored = values_of(source), values_of("best.gguf")
     assert all(
@@ -65,7 +66,8 @@ def test_the_same_command_gives_the_same_bytes_and_records_its_calibration(gguf,
     Path("work").mkdir()
     Path("notes.txt").write_text(calibration_text()[:3000], encoding="utf-8")
     for name in ("a.gguf", "b.gguf"):
-        options = ("--effort", "BEST", "--target-bpw", 4.5, "-f", "notes.txt", "--work-dir", "work", *SHORT)
+        options = ("--effort", "BEST", "--target-bpw", 4.5, "--work-dir", "work", *SHORT)
+        options += ("-f", "notes.txt", "--only-my-text")
         gguf("quantize", tiny_llama, name, *options, "-t", 2)
     assert Path("a.gguf").read_bytes() == Path("b.gguf").read_bytes()
     assert sorted(path.name for path in Path().rglob("*")) == ["a.gguf", "b.gguf", "notes.txt", "work"]

@@ -85,7 +85,7 @@ def test_no_odd_rows_make_a_measured_file_worse(llama, narrow, token_change, mat
 @pytest.mark.slow
 def test_a_tensor_that_the_text_never_wakes_keeps_an_ordinary_type(tiny_gguf, tmp_path):
     """One repeated token gives every position the same value, so queries and keys seem to do nothing."""
-    text = ggufkit.Calibration(strings=["a" * 256], chunk_size=128)
+    text = ggufkit.Calibration(strings=["a" * 256], chunk_size=128, only_my_text=True)
     made = ggufkit.quantize_model(tiny_gguf, output=tmp_path / "made.gguf", target_bpw=5, calibrate=text)
     assert made.check.delivered == "measured"
     assert not [kind for kind in types_of(made.path).values() if kind.startswith(("IQ1", "IQ2", "Q2"))]

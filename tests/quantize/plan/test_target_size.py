@@ -111,7 +111,7 @@ def test_the_users_types_stay_and_type_only_labels(gguf, tiny_gguf):
 @pytest.mark.slow
 def test_the_predicted_divergence_is_what_llama_cpp_shows(llama, tiny_gguf, tmp_path):
     (text := tmp_path / "text.txt").write_text(calibration_text()[:9000], encoding="utf-8")
-    calibration = ggufkit.Calibration(files=[text], chunk_size=128, chunks=16)
+    calibration = ggufkit.Calibration(files=[text], chunk_size=128, chunks=16, only_my_text=True)
     made = ggufkit.quantize_model(tiny_gguf, output=tmp_path, target_bpw=5, calibrate=calibration)
     predicted = sum(float(t.reason.split()[1]) for t in made.tensors if t.reason.startswith("adds"))
     with llama.load(tiny_gguf) as exact, llama.load(made.path) as quantized:

@@ -11,8 +11,9 @@ from ggufkit.imatrix.matching import CALIBRATED, provenance_keys
 from ggufkit.imatrix.statistics import Imatrix
 from ggufkit.pipeline.calibration import CalibrationData
 from ggufkit.pipeline.outputs import OutputJob
+from ggufkit.pipeline.quantize_spec import Quantization
 from ggufkit.pipeline.scheduler import Scheduler
-from ggufkit.pipeline.specs import Compute, Destination, Quantization, Source
+from ggufkit.pipeline.specs import Compute, Destination, Source
 from ggufkit.pipeline.target import Target
 from ggufkit.quantize.plan.file_plan import FilePlan
 from ggufkit.quantize.plan.presets import COPY, missing_imatrix

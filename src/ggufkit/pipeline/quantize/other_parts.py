@@ -12,7 +12,7 @@ from ggufkit.pipeline.other_files import output_beside, plan_part, require_disti
 from ggufkit.pipeline.outputs import OutputJob
 from ggufkit.pipeline.quantize.drafts import plan_drafts
 from ggufkit.pipeline.quantize.job import QuantizePlan
-from ggufkit.pipeline.specs import Quantization
+from ggufkit.pipeline.quantize_spec import Quantization
 from ggufkit.pipeline.target import Target
 from ggufkit.quantize.codecs.registry import CODECS
 from ggufkit.quantize.plan.file_plan import report_fallbacks

@@ -24,10 +24,10 @@ from ggufkit.pipeline.quantize.job import QuantizeJob, QuantizePlan
 from ggufkit.pipeline.quantize.models import ModelPlanner
 from ggufkit.pipeline.quantize.other_parts import plan_other_parts, projector_preset
 from ggufkit.pipeline.quantize.vram import projector_bytes
+from ggufkit.pipeline.quantize_spec import Quantization
 from ggufkit.pipeline.scheduler import Scheduler
 from ggufkit.pipeline.shards import kept_split, require_splittable
 from ggufkit.pipeline.source import open_parts
-from ggufkit.pipeline.specs import Quantization
 from ggufkit.quantize.plan.mixes import is_quantizable
 from ggufkit.quantize.plan.overrides import Overrides, parse_key_overrides, parse_type_rule
 from ggufkit.quantize.plan.presets import find_tensor_type
@@ -72,7 +72,9 @@ def plan_quantize(job: QuantizeJob, reporter: Reporter) -> QuantizePlan:
     uses_gptq, measures = targets[0].uses_gptq, any(output.target.measures for output in outputs)
     data = None
     if corpus:
-        data = calibration_data(corpus, part, parts.get(MMPROJ), scheduler, best_effort=uses_gptq)
+        data = calibration_data(
+            corpus, part, parts.get(MMPROJ), scheduler, best_effort=uses_gptq, measures=measures
+        )
         data = with_draft(data, parts.get(MTP))
     plan = QuantizePlan(job, part, content, outputs, keys, imatrix, data, measures, scheduler, rules)
     _require_reachable(plan)
