@@ -20,7 +20,7 @@ from ggufkit.runtime.errors import BrokenModelError
 from ggufkit.runtime.progress import Reporter
 from ggufkit.storage.store import Store
 
-_TOKENS = 32 * 512  # more changes the choices little
+_TOKENS = 64 * 512  # twice as many would lower the loss by one percent
 
 
 @dataclass

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ggufkit.format.model import Bytes, Floats, TensorType
 from ggufkit.quantize.codecs.codec import Codec, QuantizedTensor
@@ -27,18 +28,36 @@ class Weighting(NamedTuple):
     sub_blocks: Floats  # and these in each block
 
 
+class Panel(NamedTuple):
+    """Some columns of a sweep, the targets to round them toward, and the feedback among them."""
+
+    columns: slice
+    targets: Floats
+    feedback: Floats
+    earlier: Floats | None  # their errors, if they have been rounded before
+
+
 class Sweep(NamedTuple):
     """GPTQ's pass over some rows. Columns are in `order`, and weights and errors are [column, row].
 
-    Each panel comes as its columns, the targets to round them toward, and the feedback among them.
-    The codec must fill a panel's `errors` before it takes the next, whose targets depend on them.
+    The codec must `settle` a panel before it takes the next, whose targets depend on its errors.
     """
 
     order: np.ndarray
     costs: Floats  # of missing each column's target
     weights: Floats
     errors: Floats
-    panels: Iterator[tuple[slice, Floats, Floats]]
+    panels: Iterator[Panel]
+
+    def settle(self, panel: Panel, errors: Floats) -> NDArray[np.bool_]:
+        """Takes the panel's new errors, in the rows where they lower the loss, and gives those rows."""
+        is_better = np.ones(errors.shape[1], bool)
+        if panel.earlier is not None:
+            shift, costs = panel.targets - self.weights[panel.columns], self.costs[panel.columns]
+            new, old = (costs @ np.square(shift + panel.feedback @ e) for e in (errors, panel.earlier))
+            errors = np.where(is_better := new < old, errors, panel.earlier)
+        self.errors[panel.columns] = errors
+        return is_better
 
 
 class Blocks(ABC):

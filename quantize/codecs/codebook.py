@@ -112,14 +112,15 @@ class CodebookBlocks(Blocks):
         codec, search = self.codec, _search(self.codec, _GPTQ_SCALE_CHANGES)
         length, entry_length = codec.sub_block_length, codec.entries.shape[1]
         costs = codec.weighting(sweep.costs, len(sweep.costs)).columns
-        for panel, targets, feedback in sweep.panels:
-            columns, weights = sweep.order[panel], sweep.weights[panel]
+        for panel in sweep.panels:
+            columns, weights = sweep.order[panel.columns], sweep.weights[panel.columns]
             sub_blocks, entries = columns[::length] // length, columns[::entry_length] // entry_length
-            d, scales = self.d[sub_blocks], self.scales[sub_blocks]
-            levels, codes = self.levels[columns], self.codes[entries]
-            search(weights, targets, feedback, costs[panel], d, scales, levels, codes)
-            self.scales[sub_blocks], self.levels[columns], self.codes[entries] = scales, levels, codes
-            sweep.errors[panel] = weights - levels * (d * scales).repeat(length, axis=0)
+            kept = (self.scales, sub_blocks), (self.levels, columns), (self.codes, entries)
+            d, (scales, levels, codes) = self.d[sub_blocks], (array[part] for array, part in kept)
+            search(weights, panel.targets, panel.feedback, costs[panel.columns], d, scales, levels, codes)
+            is_better = sweep.settle(panel, weights - levels * (d * scales).repeat(length, axis=0))
+            for (array, part), new in zip(kept, (scales, levels, codes), strict=True):
+                array[part] = np.where(is_better, new, array[part])
 
     def values(self, count: int) -> Floats:
         steps = (self.d[:, :count] * self.scales[:, :count]).repeat(self.codec.sub_block_length, axis=0)

@@ -159,14 +159,21 @@ class ScalarBlocks(Blocks):
         d, dmin = scales.d[blocks], scales.dmin[blocks]
         steps, offsets = scales.steps[sub_blocks], scales.offsets[sub_blocks]
         search = codec.levels, codec.boundaries, codec.gptq_candidates, codec.scale_limit
-        for panel, targets, feedback in sweep.panels:
-            part = slice(panel.start // length, panel.stop // length)
-            weights, errors = sweep.weights[panel], sweep.errors[panel]
-            panel_scales = d[part], dmin[part], steps[part], offsets[part]
-            round_panel(weights, targets, feedback, costs[panel], *search, *panel_scales, errors)
+        for panel in sweep.panels:
+            part, weights = (
+                slice(panel.columns.start // length, panel.columns.stop // length),
+                sweep.weights[panel.columns],
+            )
+            tried, errors = (steps[part].copy(), offsets[part].copy()), np.empty_like(weights)
+            problem = weights, panel.targets, panel.feedback, costs[panel.columns]
+            round_panel(*problem, *search, d[part], dmin[part], *tried, errors)
+            is_better = sweep.settle(panel, errors)
+            for kept, new in zip((steps, offsets), tried, strict=True):
+                np.copyto(kept[part], new, where=is_better)
         scales.steps[sub_blocks], scales.offsets[sub_blocks] = steps, offsets
         # The kernel leaves errors, not codes. Weights less their errors are the values that it chose.
-        self._round(self.rows - sweep.errors[np.argsort(sweep.order), : len(self.rows)].T)
+        values = (sweep.weights - sweep.errors)[np.argsort(sweep.order), : len(self.rows)]
+        self._round(np.ascontiguousarray(values.T))
 
     def values(self, count: int) -> Floats:
         steps, offsets = (values.T[:count, :, None] for values in (self.scales.steps, self.scales.offsets))

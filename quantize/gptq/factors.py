@@ -12,8 +12,9 @@ from ggufkit.quantize.gptq.outer_products import OuterProducts
 
 # Damping, as a share of each diagonal entry: a constant, and a multiple of width / tokens. A Hessian from a
 # little text fits that text too well, and the 0.01 that is usual elsewhere does harm on other domains.
-_COLUMN_DAMPING = (0.15, 1.0)
-_ROW_DAMPING = (0.3, 4.0)
+_COLUMN_DAMPING = (0.1, 1.0)
+_ROW_DAMPING = (0.15, 2.0)
+_WEAK = 0.98  # of the loss. If GPTQ leaves more than this, coordinate descent would gain nothing either
 
 
 class Hessian(NamedTuple):
@@ -47,6 +48,7 @@ class Factor:
     feedback: Floats  # upper triangular, with ones on the diagonal
     costs: Floats
     share_left: float = 1.0  # of the loss that plain rounding has
+    hessian: Floats | None = None  # damped and in `order`, up to a factor, if it is worth a second sweep
 
     def solve(self, rows: Floats) -> Floats:
         """rows · H⁻¹, in the columns' own order."""
@@ -92,6 +94,8 @@ def factorise(hessian: Floats, damping: float, grouping: Grouping = UNGROUPED) -
     for place, column in enumerate(order):
         matrix[place] = hessian[column][order] / (spread * spread[place])
     np.fill_diagonal(matrix, 1)
+    whole = matrix * (relative := spread / spread.max())
+    whole *= relative[:, None]
     columnwise, failure = torch.from_numpy(matrix).T, torch.zeros((), dtype=torch.int32)
     torch.linalg.cholesky_ex(columnwise, out=(columnwise, failure))
     if failure or not np.isfinite(matrix.diagonal()).all():
@@ -100,4 +104,5 @@ def factorise(hessian: Floats, damping: float, grouping: Grouping = UNGROUPED) -
     roots = matrix.diagonal().copy()
     matrix /= roots[:, None]
     costs = roots * roots
-    return Factor(order, matrix, costs, float(costs.sum() / diagonal.sum()))
+    share_left = float(costs.sum() / diagonal.sum())
+    return Factor(order, matrix, costs, share_left, whole if share_left < _WEAK else None)

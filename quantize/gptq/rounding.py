@@ -1,61 +1,30 @@
 """Rounding one matrix to minimise trace(G · E · H · Eᵀ), for its error E and its two Hessians.
 
 H, of the columns, comes from the matrix's inputs: with H alone this is GPTQ. G, of the rows, comes from the
-gradients at its outputs: with both it is YAQA. Each Hessian comes as its LDL factorisation.
+gradients at its outputs: with both it is YAQA. Those round each weight once, and leave its error to the ones
+that follow. Sweeps of block coordinate descent then round it again, knowing the errors of all others.
 """
 
 from collections.abc import Iterator
 from concurrent.futures import Executor
-from functools import partial
+from dataclasses import dataclass
 
 import numpy as np
 
-from ggufkit.format.model import Bytes, Floats, TensorType
-from ggufkit.quantize.codecs.blocks import Sweep, by_column
+from ggufkit.format.model import Floats, TensorType
+from ggufkit.quantize.codecs.blocks import Blocks
 from ggufkit.quantize.codecs.codec import QuantizedTensor
-from ggufkit.quantize.codecs.registry import BLOCK_CODECS
+from ggufkit.quantize.gptq.columns import Gptq
 from ggufkit.quantize.gptq.factors import Factor
 from ggufkit.simd import LANES
 
-_PANEL = 128  # GPTQ's lazy batch: the codec feeds errors back within it, and a matrix product beyond it
 _GPTQ_JOB_ROWS = 128
-_YAQA_BATCHES = 16
+_YAQA_BATCHES = 16  # but for the last ones, which are smaller
+_LAST_BATCHES = 5  # a batch is at most so small a part of the rows that are left
 _LONGEST_SHIFT = 0.5  # of the row that it is added to
-
-
-class Gptq:
-    """Rounds columns from the last to the first, each making up for the errors of those already rounded."""
-
-    def __init__(self, kind: TensorType, columns: Factor) -> None:
-        self._codec, self._factor = BLOCK_CODECS[kind], columns
-        self._costs, self._run_inverses = columns.costs, None
-        if self._codec.run_length > 1:
-            # Columns that are rounded together pass no errors to each other. The inverse of their diagonal
-            # block takes that part out of the feedback, as in a block LDL.
-            runs = np.arange(len(columns.costs)).reshape(-1, self._codec.run_length)
-            within = columns.feedback[runs[:, :, None], runs[:, None, :]]
-            self._costs = np.einsum("oi,oij->oj", columns.costs[runs], np.square(within)).reshape(-1)
-            self._run_inverses = np.asarray(np.linalg.inv(within), np.float32)
-
-    def round(self, rows: Floats) -> QuantizedTensor:
-        """The rows do not affect each other."""
-        order, limit = self._factor.order, self._codec.max_magnitude
-        rows = np.ascontiguousarray(rows.clip(-limit, limit))
-        blocks, weights = self._codec.fit(rows, self._costs[np.argsort(order)]), by_column(rows)[order]
-        errors = np.empty_like(weights)
-        blocks.round_with_feedback(Sweep(order, self._costs, weights, errors, self._panels(weights, errors)))
-        return QuantizedTensor(blocks.pack(), blocks.values(len(rows)))
-
-    def _panels(self, weights: Floats, errors: Floats) -> Iterator[tuple[slice, Floats, Floats]]:
-        feedback, run = self._factor.feedback, self._codec.run_length
-        for stop in range(len(weights), 0, -_PANEL):
-            panel = slice(max(stop - _PANEL, 0), stop)
-            shift, within = feedback[panel, stop:] @ errors[stop:], feedback[panel, panel]
-            if self._run_inverses is not None:
-                inverses = self._run_inverses[panel.start // run : stop // run]
-                shift = (inverses @ shift.reshape(len(inverses), run, -1)).reshape(shift.shape)
-                within = (inverses @ within.reshape(len(inverses), run, -1)).reshape(within.shape)
-            yield panel, weights[panel] + shift, np.ascontiguousarray(within)
+_SWEEPS = 2  # a third lowers the loss by half a percent
+# A batch's rows are rounded at once, so a sweep does harm where they depend on each other this much.
+_LEAST_SHARE_LEFT = 0.6
 
 
 def round_matrix(
@@ -63,32 +32,65 @@ def round_matrix(
 ) -> QuantizedTensor:
     """By YAQA if the rows have a Hessian too, and otherwise by GPTQ."""
     gptq = Gptq(kind, columns)
+    sweeps = _SWEEPS if gptq.can_refine and (rows is None or rows.share_left >= _LEAST_SHARE_LEFT) else 0
     if rows is not None:
-        return _yaqa(weights, gptq, rows, pool, threads)
-    done = list(pool.map(gptq.round, np.split(weights, range(_GPTQ_JOB_ROWS, len(weights), _GPTQ_JOB_ROWS))))
+        return _Yaqa(weights[rows.order], gptq, rows, pool, threads).round(sweeps)
+
+    def round_job(job: Floats) -> QuantizedTensor:
+        blocks = gptq.round(job)
+        for _ in range(sweeps):
+            gptq.refine(blocks, job)
+        return QuantizedTensor(blocks.pack(), blocks.values(len(job)))
+
+    done = list(pool.map(round_job, np.split(weights, range(_GPTQ_JOB_ROWS, len(weights), _GPTQ_JOB_ROWS))))
     return QuantizedTensor(np.concatenate([piece.data for piece in done]), done[0].intended)
 
 
-def _yaqa(weights: Floats, gptq: Gptq, rows: Factor, pool: Executor, threads: int) -> QuantizedTensor:
-    """Rounds batches of rows by GPTQ, each making up for the errors of the batches already rounded."""
-    weights = weights[rows.order]
-    errors, pieces = np.empty_like(weights), list[Bytes]()
-    batch_rows = LANES * -(-len(weights) // (LANES * _YAQA_BATCHES))
-    job_rows = LANES * -(-batch_rows // (LANES * threads))
+@dataclass(frozen=True)
+class _Yaqa:
+    """Rounds batches of rows by GPTQ, each making up for the errors of the other batches."""
 
-    def round_job(earlier_errors: Floats, job: Floats, feedback: Floats) -> QuantizedTensor:
-        return gptq.round(shifted(job, feedback @ earlier_errors))
+    weights: Floats  # in the order of `rows`
+    gptq: Gptq
+    rows: Factor
+    pool: Executor
+    threads: int
 
-    for stop in range(len(weights), 0, -batch_rows):
-        batch = slice(max(stop - batch_rows, 0), stop)
-        feedback = np.linalg.solve(rows.feedback[batch, batch], rows.feedback[batch, stop:])
-        cuts = range(job_rows, len(feedback), job_rows)
-        jobs = np.split(weights[batch], cuts), np.split(feedback, cuts)
-        done = list(pool.map(partial(round_job, errors[stop:]), *jobs))
-        errors[batch] = weights[batch] - np.concatenate([piece.intended for piece in done])
-        pieces[:0] = [piece.data for piece in done]
-    places = np.argsort(rows.order)
-    return QuantizedTensor(np.concatenate(pieces)[places], (weights - errors)[places])
+    def round(self, sweeps: int) -> QuantizedTensor:
+        errors, blocks = np.zeros_like(self.weights), dict[int, Blocks]()
+        for sweep in range(1 + sweeps):
+            for batch in self._batches():
+                self._round_batch(batch, errors, blocks, is_first=not sweep)
+        places = np.argsort(self.rows.order)
+        data = np.concatenate([blocks[start].pack() for start in sorted(blocks)])
+        return QuantizedTensor(data[places], (self.weights - errors)[places])
+
+    def _batches(self) -> Iterator[slice]:
+        """No row makes up for the last batch, so they shrink toward the end."""
+        stop = len(self.weights)
+        while stop:
+            size = min(len(self.weights) // _YAQA_BATCHES, stop // _LAST_BATCHES)
+            yield slice(start := max(stop - LANES * max(1, round(size / LANES)), 0), stop)
+            stop = start
+
+    def _round_batch(self, batch: slice, errors: Floats, blocks: dict[int, Blocks], is_first: bool) -> None:
+        coupling, others = self.rows.feedback, slice(batch.stop, None)
+        if not is_first and self.rows.hessian is not None:
+            coupling, others = self.rows.hessian, slice(None)
+        feedback = np.linalg.solve(coupling[batch, batch], coupling[batch, others])
+        errors[batch] = 0
+        size = LANES * -(-len(feedback) // (LANES * self.threads))
+        jobs = [slice(start, min(start + size, batch.stop)) for start in range(batch.start, batch.stop, size)]
+
+        def round_job(job: slice) -> Floats:
+            targets = shifted(self.weights[job], feedback[job.start - batch.start :][:size] @ errors[others])
+            if is_first:
+                blocks[job.start] = self.gptq.round(targets)
+            else:
+                self.gptq.refine(blocks[job.start], targets)
+            return blocks[job.start].values(len(targets))
+
+        errors[batch] = self.weights[batch] - np.concatenate(list(self.pool.map(round_job, jobs)))
 
 
 def shifted(weights: Floats, shift: Floats) -> Floats:

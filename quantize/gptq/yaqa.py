@@ -112,5 +112,5 @@ class HessianCollector:
 def _tempered(gradient: Tensor) -> Tensor:
     """A few tokens have huge gradients. A Hessian that counts them less holds better on other text."""
     norms = torch.linalg.vector_norm(gradient, dim=1, keepdim=True)
-    tempered: Tensor = gradient * (norms + 0.03 * norms.mean() + 1e-30).rsqrt()
+    tempered: Tensor = gradient * (norms + 0.03 * norms.mean() + 1e-30) ** -0.75
     return tempered

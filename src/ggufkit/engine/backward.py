@@ -148,6 +148,16 @@ def logits_at_once(hparams: Hparams) -> int:
     return max(1 << 22, 64 * hparams.vocab_size)
 
 
+def _unused_edges(tokens: Tokens, length: int) -> list[int]:
+    """The starts and stops of the positions from which nothing is ever sampled.
+
+    Those are the insides of images, and the first token. Its own logits are very fragile, because the last
+    layers must cancel the attention sink's massive activation for them.
+    """
+    edges = [edge for span in tokens.spans for edge in (span.start, span.stop)]
+    return [0, 1, *edges] if length > 1 and edges[:1] != [0] else edges
+
+
 def _leaf(x: Tensor) -> Tensor:
     return x.detach().requires_grad_()
 
@@ -202,8 +212,8 @@ class Backward:
             for index, batch in enumerate(self._batches):
                 hidden = device.retrying(partial(self._activations.tensor, f"{index}"))
                 for sequence, chunk in zip(batch.stacks[-1].sequences(hidden), chunks, strict=False):
-                    spans = batch.stacks[-1].spans if self._network.model.purpose == "decoder" else ()
-                    edges = [edge for span in spans for edge in (span.start, span.stop)]
+                    is_decoder = self._network.model.purpose == "decoder"
+                    edges = _unused_edges(batch.stacks[-1], len(sequence)) if is_decoder else []
                     parts = count()
                     for turn, run in enumerate(sequence.tensor_split(edges)):
                         for rows in torch.split(run, at_once) if len(run) else ():
@@ -211,7 +221,7 @@ class Backward:
 
         def differentiate(job: _HeadJob) -> tuple[int, Tensor, int, list[Gradient]]:
             index, seed, rows, is_used = job
-            if not is_used:  # nothing is predicted from within an image
+            if not is_used:
                 return index, torch.zeros_like(rows), 0, []
             matmuls, hidden = _Differentiated(self._weights, is_pooled, exact=True), _leaf(rows.clone())
             output = run_head(self._network, hidden, matmuls)

@@ -16,7 +16,7 @@ from ggufkit.quantize.codecs.registry import BLOCK_CODECS
 from ggufkit.quantize.codecs.scalar import ScalarCodec
 from ggufkit.quantize.codecs.wide_search import non_gaussian_rows
 from ggufkit.quantize.gptq.factors import Grouping, factorise_columns
-from ggufkit.quantize.gptq.rounding import Gptq
+from ggufkit.quantize.gptq.columns import Gptq
 
 SCALAR_TYPES = [kind for kind, codec in BLOCK_CODECS.items() if isinstance(codec, ScalarCodec)]
 every_type = pytest.mark.parametrize("kind", BLOCK_CODECS, ids=lambda kind: kind.name)
@@ -91,7 +91,7 @@ def test_rows_of_any_shape_have_no_more_error_than_ggmls(llama, kind, spread):
 def test_gptq_beats_ggml_on_offset_rows(llama, kind, shape):
     kind, rows = TensorType[kind], rows_of_every_shape((16, 256))[shape]
     x = weights((4096, 256)) @ (np.eye(256, dtype=np.float32) + weights((256, 256), seed=1))
-    ours = Gptq(kind, factorise_columns(x.T @ x, len(x), Grouping.of(kind))).round(rows).data
+    ours = Gptq(kind, factorise_columns(x.T @ x, len(x), Grouping.of(kind))).round(rows).pack()
     theirs = ggml.encode(llama, rows, kind, np.square(x).mean(axis=0))
     losses = [error((rows - quants.dequantize(data, kind)) @ x.T, 0) for data in (ours, theirs)]
     assert losses[0] < losses[1]

@@ -1,0 +1,104 @@
+"""GPTQ on rows that do not affect each other, and the coordinate descent that follows it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ggufkit.format.model import Floats, TensorType
+from ggufkit.quantize.codecs.blocks import Blocks, Panel, Sweep, by_column
+from ggufkit.quantize.codecs.registry import BLOCK_CODECS
+from ggufkit.quantize.gptq.factors import Factor
+
+_PANEL = 128  # GPTQ's lazy batch: the codec feeds errors back within it, and a matrix product beyond it
+
+
+@dataclass(frozen=True)
+class _Ldl:
+    """A panel's loss is Σ costs × (feedback · its errors + from_others · what the others couple into it)²."""
+
+    columns: slice
+    feedback: Floats
+    costs: Floats
+    from_others: Floats
+
+    def in_runs(self, length: int) -> "_Ldl":
+        """Columns that are rounded together pass no errors to each other.
+
+        The inverse of their diagonal block takes that part out of the feedback, as in a block LDL.
+        """
+        if length == 1:
+            return self
+        size = len(self.costs)
+        runs = np.arange(size).reshape(-1, length)
+        within = self.feedback[runs[:, :, None], runs[:, None, :]]
+        costs = np.einsum("oi,oij->oj", self.costs[runs], np.square(within)).reshape(-1)
+        inverses = np.asarray(np.linalg.inv(within), np.float32)
+        feedback, from_others = (
+            (inverses @ x[runs]).reshape(size, size) for x in (self.feedback, self.from_others)
+        )
+        return _Ldl(self.columns, feedback, costs, from_others)
+
+    def panel(self, weights: Floats, coupled: Floats, earlier: Floats | None = None) -> Panel:
+        return Panel(self.columns, weights[self.columns] + self.from_others @ coupled, self.feedback, earlier)
+
+
+class Gptq:
+    """Rounds columns from the last to the first, each making up for the errors of those already rounded."""
+
+    def __init__(self, kind: TensorType, columns: Factor) -> None:
+        self._codec, self._factor = BLOCK_CODECS[kind], columns
+        panels = [slice(max(stop - _PANEL, 0), stop) for stop in range(len(columns.costs), 0, -_PANEL)]
+        run, hessian = self._codec.run_length, columns.hessian
+        self._first = [_given_earlier(columns, panel).in_runs(run) for panel in panels]
+        self._again = [] if hessian is None else [_given_others(hessian, p).in_runs(run) for p in panels]
+
+    @property
+    def can_refine(self) -> bool:
+        return bool(self._again)
+
+    def round(self, rows: Floats) -> Blocks:
+        order, rows, costs = self._factor.order, self._storable(rows), _costs(self._first)
+        blocks, weights = self._codec.fit(rows, costs[np.argsort(order)]), by_column(rows)[order]
+        errors = np.empty_like(weights)
+
+        def panels() -> Iterator[Panel]:
+            for ldl in self._first:
+                done = slice(ldl.columns.stop, None)
+                coupled = self._factor.feedback[ldl.columns, done] @ errors[done]
+                yield ldl.panel(weights, coupled)
+
+        blocks.round_with_feedback(Sweep(order, costs, weights, errors, panels()))
+        return blocks
+
+    def refine(self, blocks: Blocks, rows: Floats) -> None:
+        """One sweep, which rounds each panel again with all the others fixed. No row's loss rises."""
+        order, hessian, rows = self._factor.order, self._factor.hessian, self._storable(rows)
+        weights, errors = by_column(rows)[order], by_column(rows - blocks.values(len(rows)))[order]
+
+        def panels() -> Iterator[Panel]:
+            assert hessian is not None, "only with `can_refine`"
+            for ldl in self._again:
+                earlier, errors[ldl.columns] = errors[ldl.columns].copy(), 0
+                yield ldl.panel(weights, hessian[ldl.columns] @ errors, earlier)
+
+        blocks.round_with_feedback(Sweep(order, _costs(self._again), weights, errors, panels()))
+
+    def _storable(self, rows: Floats) -> Floats:
+        return np.ascontiguousarray(rows.clip(-self._codec.max_magnitude, self._codec.max_magnitude))
+
+
+def _costs(panels: list[_Ldl]) -> Floats:
+    return np.concatenate([ldl.costs for ldl in reversed(panels)])
+
+
+def _given_earlier(factor: Factor, panel: slice) -> _Ldl:
+    costs = factor.costs[panel]
+    return _Ldl(panel, factor.feedback[panel, panel].copy(), costs, np.eye(len(costs), dtype=np.float32))
+
+
+def _given_others(hessian: Floats, panel: slice) -> _Ldl:
+    lower = np.linalg.cholesky(hessian[panel, panel].astype(np.float64))
+    roots = lower.diagonal()[:, None]
+    parts = lower.T / roots, np.square(roots[:, 0]), np.linalg.inv(lower) / roots
+    return _Ldl(panel, *(np.ascontiguousarray(part, np.float32) for part in parts))
