@@ -18,7 +18,11 @@ _OPTIONS = {
 }
 _THEIR_TEXT = "-their-text"  # we calibrate on --text and --chunks, and on nothing else
 OUR_TEXT = "our-text"  # llama-quantize gets an imatrix of the shipped text
-MODES = [*_OPTIONS, *(mode + _THEIR_TEXT for mode in ("target", "best", "best-target")), OUR_TEXT]
+MODES = [
+    *_OPTIONS,
+    *(mode + _THEIR_TEXT for mode in ("calibrate", "target", "best", "best-target")),
+    OUR_TEXT,
+]
 
 
 @dataclass(frozen=True)

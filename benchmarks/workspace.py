@@ -153,10 +153,15 @@ class Workspace:
         return ["imatrix", self.f16, "-f", text, "--chunks", self.options.chunks]
 
     def imatrix(self, text=None):
+        """With only what llama-imatrix would write: the legacy format has no room for more."""
         text = text or self.text
-        return self.made(
-            self.folder / f"imatrix-{digest(text)}-{self.options.chunks}.gguf", *self.imatrix_command(text)
-        )
+        path = self.folder / f"imatrix-{digest(text)}-{self.options.chunks}.gguf"
+        if not path.exists():
+            legacy = self.made(
+                path.with_suffix(".dat"), *self.imatrix_command(text), "--output-format", "dat"
+            )
+            self.made(path, "imatrix", "--in-file", legacy)
+        return path
 
     def kept(self, name, compute):
         """Another program's result, as JSON."""

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ggufkit.engine.batch import Chunks
+from ggufkit.engine.batch import Chunks, Tokens
+from ggufkit.engine.components import ComponentSums, head_of, stored_components
 from ggufkit.engine.device import CPU, Device
 from ggufkit.engine.machine import Machine
 from ggufkit.engine.matmuls import Matmuls
 from ggufkit.engine.network import Network
-from ggufkit.engine.runner import Runner, run_head
+from ggufkit.engine.runner import Addition, Runner, run_head
 from ggufkit.engine.spans import draft_chunk
 from ggufkit.engine.weights import Weights
 from ggufkit.imatrix.coverage import report_idle_layers
@@ -30,16 +31,18 @@ def collect(
     process_output: bool,
     reporter: Reporter,
     draft: Network | None = None,
+    with_components: bool = False,
 ) -> dict[str, Entry]:
     """The layers' entries, in the model's order. `process_output` adds that of a head that is not tied.
 
-    Those of a `draft` follow. It runs on the hidden states that this pass leaves.
+    Those of a `draft` follow. It runs on the hidden states that this pass leaves. `with_components` adds the
+    entry of any head, and the principal components, which are read from the store when they are needed.
     """
     stages = len(network.layer_stages) + (len(draft.layer_stages) if draft else 0)
     advance = reporter.task("Calibrating", stages * len(chunks))
 
     def run(part: Network, chunks: Chunks, work: str) -> Iterator[Tensor]:
-        sums = _SquareSums(part, machine.device, store)
+        sums = _Sums(part, machine.device, store, with_components)
         return Runner(part, machine).final_states(chunks, store.part(work), sums, advance)
 
     final: Iterable[Tensor] = run(network.without_final_norm if draft else network, chunks, "forward")
@@ -51,34 +54,45 @@ def collect(
         matmuls, norm = Matmuls(Weights(network, CPU)), network.stages[-1]
         final = (run_head(network, torch.from_numpy(read()), matmuls, norm) for read in reads)
     wanted = set(network.layer_matrices)
-    for head in network.head.matrices if process_output else ():  # its input is enough, so it never runs
-        sums = _SquareSums(network, CPU, store)
+    heads = [head.name for head in network.head.matrices] if process_output else []
+    heads += [own] if with_components and (own := head_of(network)) and own not in heads else []
+    for head in heads:  # its input is enough, so it never runs
+        sums = _Sums(network, CPU, store, with_components)
         for hidden in final:
-            sums.add(head.name, 0, len(hidden), sums.measure(hidden))
+            sums.measure(head, 0, hidden, Tokens.of([range(len(hidden))], CPU))()
         sums.end_layer()
-        wanted.add(head.name)
+        wanted.add(head)
     names = [
         *(name for name in network.model.tensors if name in wanted),
         *(draft.layer_matrices if draft else ()),
     ]
     if not draft:
         report_idle_layers(network, reporter)
-    return {n: Entry(store[f"sums/{n}"], store[f"counts/{n}"]) for n in names if f"sums/{n}" in store}
+    return {name: _entry(store, name) for name in names if f"sums/{name}" in store}
 
 
-class _SquareSums:
+def _entry(store: Store, name: str) -> Entry:
+    return Entry(store[f"sums/{name}"], store[f"counts/{name}"], stored_components(store, name))
+
+
+class _Sums:
     """Sums on the device, and stores each layer's entries when it ends."""
 
-    def __init__(self, network: Network, device: Device, store: Store) -> None:
+    def __init__(self, network: Network, device: Device, store: Store, with_components: bool) -> None:
         self._network = network
         self._device = device
         self._store = store
         self._open: dict[str, tuple[Tensor, np.ndarray]] = {}
+        self._components = ComponentSums(network, device) if with_components else None
 
-    def measure(self, x: Tensor) -> Tensor:
-        return self._device.column_squares(x)
+    def measure(self, name: str, expert: int, x: Tensor, tokens: Tokens) -> Addition:
+        squares = self._device.column_squares(x)
+        more = self._components.measure(name, x, tokens) if self._components else None
+        return partial(self._add, name, expert, len(x), squares, more)
 
-    def add(self, name: str, expert: int, tokens: int, statistic: Tensor) -> None:
+    def _add(self, name: str, expert: int, tokens: int, statistic: Tensor, more: Addition | None) -> None:
+        if more:
+            more()
         if name not in self._open:
             experts, device = self._network.experts(name), self._device
             zeros = device.retrying(
@@ -98,4 +112,6 @@ class _SquareSums:
                 )
             require_storable(name, sums)
             self._store[f"sums/{name}"], self._store[f"counts/{name}"] = sums, counts
+        if self._components:
+            self._components.move_to(self._store)
         self._open.clear()

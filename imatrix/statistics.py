@@ -1,7 +1,7 @@
 """An imatrix: for each weight matrix, the squares of its inputs, summed for each column."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,8 @@ from ggufkit.runtime.errors import BrokenModelError, GgufkitError
 class Entry:
     sums: NDArray[np.float64]  # [expert, column]; a dense matrix is one expert
     counts: NDArray[np.int64]  # tokens, for each expert
+    # Reads the principal components of a lone matrix's inputs, which llama.cpp's imatrices lack.
+    components: Callable[[], np.ndarray] | None = None
 
     def means(self) -> Floats:
         """An expert that no token reached gets equal weights."""
@@ -22,9 +24,14 @@ class Entry:
         return np.where(counts > 0, sums / counts.clip(min=1), 1).astype(np.float32)
 
     def plus(self, other: "Entry") -> "Entry":
-        """The legacy format runs experts together under one count, which then holds for each."""
+        """The legacy format runs experts together under one count, which then holds for each.
+
+        Components cannot be added up, so the sum has those of the longer text.
+        """
         counts = self.counts + other.counts
-        return Entry(self.sums.reshape(len(counts), -1) + other.sums.reshape(len(counts), -1), counts)
+        sums = self.sums.reshape(len(counts), -1) + other.sums.reshape(len(counts), -1)
+        longer, shorter = (self, other) if self.counts.sum() >= other.counts.sum() else (other, self)
+        return Entry(sums, counts, longer.components or shorter.components)
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,8 @@ class Imatrix:
     chunk_count: int
     chunk_size: int
     fingerprint: str | None = None  # of the model, if the file records it
+    # The head's entry, where llama-imatrix would write none. It is kept where llama.cpp does not look.
+    head: dict[str, Entry] = field(default_factory=dict)
 
     @property
     def token_counts(self) -> dict[str, NDArray[np.int64]]:
@@ -51,24 +60,28 @@ def require_storable(name: str, sums: NDArray[np.float64]) -> None:
 
 def merge(parts: Sequence[Imatrix]) -> Imatrix:
     """The imatrix of all the parts' text together, in chunks of the last part's size."""
-    entries: dict[str, Entry] = {}
-    for part in parts:
-        for name, entry in part.entries.items():
-            if earlier := entries.get(name):
-                experts = max(len(earlier.counts), len(entry.counts))
-                if earlier.sums.size != entry.sums.size or entry.sums.size % experts:
-                    raise GgufkitError(
-                        f"The imatrices are of different models: their entries for {name} differ in size."
-                    )
-                entry = earlier.plus(entry)
-                require_storable(name, entry.sums)
-            entries[name] = entry
     chunk_size = parts[-1].chunk_size
     fingerprints = {part.fingerprint for part in parts} - {None}
     return Imatrix(
-        entries,
+        _summed([part.entries for part in parts]),
         datasets=tuple(dict.fromkeys(dataset for part in parts for dataset in part.datasets)),
         chunk_count=round(sum(part.chunk_count * part.chunk_size for part in parts) / chunk_size),
         chunk_size=chunk_size,
         fingerprint=fingerprints.pop() if len(fingerprints) == 1 else None,
+        head=_summed([part.head for part in parts]),
     )
+
+
+def _summed(parts: Sequence[dict[str, Entry]]) -> dict[str, Entry]:
+    entries: dict[str, Entry] = {}
+    for name, entry in (item for part in parts for item in part.items()):
+        if earlier := entries.get(name):
+            experts = max(len(earlier.counts), len(entry.counts))
+            if earlier.sums.size != entry.sums.size or entry.sums.size % experts:
+                raise GgufkitError(
+                    f"The imatrices are of different models: their entries for {name} differ in size."
+                )
+            entry = earlier.plus(entry)
+            require_storable(name, entry.sums)
+        entries[name] = entry
+    return entries

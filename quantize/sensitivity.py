@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ggufkit.engine.backward import Backward, Gradient
 from ggufkit.engine.batch import Chunks
+from ggufkit.engine.components import ComponentSums
 from ggufkit.engine.device import CPU, Device
 from ggufkit.engine.machine import Machine
 from ggufkit.engine.network import Network
@@ -92,13 +93,18 @@ def measure_sensitivities(
         with machine.workers(machine.threads) as pool:
             backward = Backward(network, chunks, machine, pool, work)
             collector = HessianCollector(network, pool, machine.device, found, for_allocation)
+            components = ComponentSums(network, machine.device)
             for step in backward.run(partial(reporter.task, "Measuring sensitivities")):
                 sums = _StepSums(network, machine.device)
                 for gradient in (gradient for gradients in step for gradient in gradients):
                     sums.add(gradient)
+                    if not gradient.is_lookup:
+                        measure = partial(components.measure, gradient.name, gradient.x, gradient.tokens)
+                        machine.device.retrying(measure)()
                     if hessians:
                         collector.add(gradient)
                 sums.add_to(found)
+                components.move_to(found)
                 collector.end_step()
             collector.end()
         found["predictions"] = np.array(backward.predictions)

@@ -1,7 +1,7 @@
 """Writing planned files: stream each tensor through its codecs on all cores, then read the files back."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -14,7 +14,8 @@ from ggufkit.format.model import Bytes, Floats, Model, Tensor, TensorType, decod
 from ggufkit.format.rules import model_problems
 from ggufkit.format.writer import Writer
 from ggufkit.quantize.codecs.codec import QuantizedTensor
-from ggufkit.quantize.codecs.encoding import ENCODING, encode_rows
+from ggufkit.quantize.codecs.encoding import ENCODING
+from ggufkit.quantize.importance import Importance, Importances, encoder_of
 from ggufkit.quantize.plan.file_plan import Choice, FilePlan
 from ggufkit.runtime.budget import Footprint
 from ggufkit.runtime.progress import Reporter
@@ -27,8 +28,6 @@ _CAST_JOB_WEIGHTS = 1 << 22  # casts and copies are so quick that handing jobs o
 _SAMPLE_ROWS = 2
 _BYTES_PER_STRING = 160  # of a vocabulary's tokens and merges, while a header is encoded or read back
 _CACHED_MATRICES = 6  # of those that are read whole, a few stay in memory
-
-Importance = Mapping[str, Floats]  # [matrix, column], by tensor name
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ class PlanWriter:
         del self.waiting[name]
         return self._writer.written(name)
 
-    def encode_rest(self, importance: Importance, threads: int, reporter: Reporter, task: str) -> None:
+    def encode_rest(self, importance: Importances, threads: int, reporter: Reporter, task: str) -> None:
         """Encode every waiting tensor. The files get their names only in `commit`."""
         _encode_waiting([self], importance, threads, reporter, task)
 
@@ -86,7 +85,7 @@ def writing_footprint(model: Model, files: int = 1) -> Footprint:
     return replace(ENCODING, fixed=strings * _BYTES_PER_STRING * (3 + files) // 4 + cached)
 
 
-def _jobs(writers: Sequence[PlanWriter], choice: Choice, importance: Floats | None) -> list[partial[int]]:
+def _jobs(writers: Sequence[PlanWriter], choice: Choice, importance: Importance | None) -> list[partial[int]]:
     """Each job encodes some rows of one tensor for all the writers, and returns its count of weights."""
     source = choice.source
     writers_by_type: dict[TensorType, list[PlanWriter]] = {}
@@ -94,14 +93,14 @@ def _jobs(writers: Sequence[PlanWriter], choice: Choice, importance: Floats | No
         writers_by_type.setdefault(writer.waiting[source.name].type, []).append(writer)
     is_quick = len(writers) == 1 and not choice.is_quantized
     ranges = list(source.row_ranges(_CAST_JOB_WEIGHTS if is_quick else JOB_WEIGHTS))
+    encoder = encoder_of(source, importance)
 
     def encode(index: int) -> int:
         start, stop = ranges[index]
         stored = source.read(start, stop)
-        columns = None if importance is None else importance[start * source.matrix_count // source.row_count]
         sample_rows = _SAMPLE_ROWS if index in (0, len(ranges) // 2, len(ranges) - 1) else 0
         for kind, takers in writers_by_type.items():
-            encoded = encode_rows(source, stored, kind, columns, sample_rows)
+            encoded = encoder(start, stored, kind, sample_rows)
             for writer in takers:
                 writer.put(source.name, start, encoded)
         return (stop - start) * source.row_length
@@ -110,7 +109,7 @@ def _jobs(writers: Sequence[PlanWriter], choice: Choice, importance: Floats | No
 
 
 def _encode_waiting(
-    writers: Sequence[PlanWriter], importance: Importance, threads: int, reporter: Reporter, task: str
+    writers: Sequence[PlanWriter], importance: Importances, threads: int, reporter: Reporter, task: str
 ) -> None:
     waiting = writers[0].waiting
     advance = reporter.task(task, sum(choice.source.weight_count for choice in waiting.values()))
@@ -122,7 +121,7 @@ def _encode_waiting(
 
 def write_plans(
     plans: Sequence[tuple[FilePlan, Output]],
-    importance: Importance,
+    importance: Importances,
     threads: int,
     reporter: Reporter,
     task: str,

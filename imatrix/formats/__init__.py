@@ -42,7 +42,7 @@ def read_as_stored(path: Path, legacy_chunk_size: int = DEFAULT_CHUNK_SIZE) -> I
         raise GgufkitError(
             f"{path} is a GGUF file, but not an importance matrix.", "Make one with `gguf imatrix`."
         )
-    for name, entry in imatrix.entries.items():
+    for name, entry in (imatrix.head | imatrix.entries).items():
         if not np.isfinite(entry.sums).all() or (entry.sums < 0).any():
             raise GgufkitError(
                 f"{path} is damaged: its entry for {name} has negative, infinite or NaN values.",

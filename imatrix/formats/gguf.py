@@ -1,15 +1,21 @@
-"""llama.cpp's GGUF format for an imatrix: two F32 tensors for each weight, NAME.in_sum2 and NAME.counts."""
+"""llama.cpp's GGUF format for an imatrix: two F32 tensors for each weight, NAME.in_sum2 and NAME.counts.
 
+Ours also has NAME.pca, and the head's entry under other suffixes. llama.cpp's tools pass over those.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from ggufkit.format.metadata import FINGERPRINT_KEY, Metadata, ValueType, string, strings, u32
-from ggufkit.format.model import Model, TensorType, array_tensor
+from ggufkit.format.model import Bytes, Model, Tensor, TensorType, array_tensor
 from ggufkit.imatrix.statistics import Entry, Imatrix
 from ggufkit.runtime.errors import GgufkitError
 
-_SUMS, _COUNTS = ".in_sum2", ".counts"
+_SUFFIXES, _HEAD_SUFFIXES = (".in_sum2", ".counts"), (".head_sum2", ".head_count")
+_COMPONENTS, _MOST_COMPONENTS = ".pca", 1024
 
 
 def to_gguf(imatrix: Imatrix) -> Model:
@@ -18,17 +24,43 @@ def to_gguf(imatrix: Imatrix) -> Model:
     metadata["imatrix.chunk_size"] = u32(imatrix.chunk_size)
     if imatrix.fingerprint:
         metadata[FINGERPRINT_KEY] = string(imatrix.fingerprint)
-    tensors = {}
-    for name, entry in sorted(imatrix.entries.items()):
-        for suffix, values in ((_SUMS, entry.sums), (_COUNTS, entry.counts[:, None].astype(np.float64))):
+    tensors, firsts = {}, dict[bytes, str]()
+    listed = [(name, entry, _SUFFIXES) for name, entry in sorted(imatrix.entries.items())]
+    listed += [
+        (name, entry, _HEAD_SUFFIXES) for name, entry in imatrix.head.items() if name not in imatrix.entries
+    ]
+    for name, entry, suffixes in listed:
+        for suffix, values in zip(
+            suffixes, (entry.sums, entry.counts[:, None].astype(np.float64)), strict=True
+        ):
             tensors[name + suffix] = array_tensor(name + suffix, values[0] if len(values) == 1 else values)
+        if entry.components and firsts.setdefault(entry.sums.tobytes(), name) == name:
+            tensors[name + _COMPONENTS] = _components_tensor(name + _COMPONENTS, entry.components)
     return Model(metadata, tensors)
+
+
+def _components_tensor(name: str, components: Callable[[], np.ndarray]) -> Tensor:
+    def read(start: int, stop: int) -> Bytes:
+        return components()[start:stop].astype(np.float16).view(np.uint8)
+
+    return Tensor(name, components().shape[::-1], TensorType.F16, read)
+
+
+def _with_components(entries: Mapping[str, Entry], model: Model, path: Path) -> dict[str, Entry]:
+    """Matrices with one input have the same sums, and the file holds their components once."""
+    found: dict[bytes, Callable[[], np.ndarray]] = {}
+    for name, entry in entries.items():
+        if tensor := model.tensors.get(name + _COMPONENTS):
+            fits = tensor.type is TensorType.F16 and tensor.row_length == entry.sums.size and tensor.row_count
+            if not (fits and tensor.row_count <= _MOST_COMPONENTS and (np.abs(tensor.values()) <= 1).all()):
+                raise GgufkitError(f"{path} is damaged: {tensor.name} cannot be the components of {name}.")
+            found[entry.sums.tobytes()] = tensor.values
+    return {name: replace(e, components=found.get(e.sums.tobytes())) for name, e in entries.items()}
 
 
 def from_gguf(model: Model, path: Path, default_chunk_size: int) -> Imatrix:
     # Other tensors, such as .in_sum and .stats, serve only reports. llama-quantize passes over them too.
-    names = (name.rpartition(".")[0] for name in model.tensors if name.endswith((_SUMS, _COUNTS)))
-    if not (entries := {name: _entry(model, name, path) for name in dict.fromkeys(names)}):
+    if not (entries := _entries(model, _SUFFIXES, path)):
         raise GgufkitError(f"{path} is an importance matrix without entries.")
     metadata = model.metadata
     datasets = metadata.array("imatrix.datasets", ValueType.STRING) if "imatrix.datasets" in metadata else ()
@@ -38,11 +70,17 @@ def from_gguf(model: Model, path: Path, default_chunk_size: int) -> Imatrix:
         chunk_count=metadata.scalar("imatrix.chunk_count", int, 0),
         chunk_size=metadata.scalar("imatrix.chunk_size", int, 0) or default_chunk_size,
         fingerprint=metadata.optional(FINGERPRINT_KEY, str),
+        head=_entries(model, _HEAD_SUFFIXES, path),
     )
 
 
-def _entry(model: Model, name: str, path: Path) -> Entry:
-    sums, counts = model.tensors.get(name + _SUMS), model.tensors.get(name + _COUNTS)
+def _entries(model: Model, suffixes: tuple[str, str], path: Path) -> dict[str, Entry]:
+    names = dict.fromkeys(name.rpartition(".")[0] for name in model.tensors if name.endswith(suffixes))
+    return _with_components({name: _entry(model, name, suffixes, path) for name in names}, model, path)
+
+
+def _entry(model: Model, name: str, suffixes: tuple[str, str], path: Path) -> Entry:
+    sums, counts = (model.tensors.get(name + suffix) for suffix in suffixes)
     if not (
         sums
         and counts
@@ -50,7 +88,9 @@ def _entry(model: Model, name: str, path: Path) -> Entry:
         and sums.weight_count
         and sums.row_count == counts.weight_count
     ):
-        raise GgufkitError(f"{path} is damaged: {name} lacks matching {_SUMS} and {_COUNTS} tensors.")
+        raise GgufkitError(
+            f"{path} is damaged: {name} lacks matching {suffixes[0]} and {suffixes[1]} tensors."
+        )
     tokens = counts.values().ravel()
     if not ((tokens >= 0) & (tokens < 2**53)).all():
         raise GgufkitError(f"{path} is damaged: {name} has an impossible count of tokens.")

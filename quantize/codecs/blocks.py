@@ -19,6 +19,8 @@ from ggufkit.simd import LANES
 
 # A column that calibration never excited may still matter on other text.
 _LEAST_IMPORTANCE = 1e-6
+_USUAL_SUB_BLOCK = 32
+_LONGEST_SHIFT = 0.5  # of the row that it is added to
 
 
 class Weighting(NamedTuple):
@@ -109,6 +111,24 @@ class BlockCodec(Codec):
 def _normalised(runs: np.ndarray) -> Floats:
     runs = np.maximum(runs, _LEAST_IMPORTANCE * runs.max(axis=1, keepdims=True).clip(min=1e-100))
     return np.asarray(runs / runs.sum(axis=1, keepdims=True), np.float32).reshape(-1)
+
+
+def shifted(weights: Floats, shift: Floats) -> Floats:
+    """A correction is meant to be small. A dead or faint row that it would swamp stays as it is."""
+    with np.errstate(all="ignore"):
+        is_small = np.vecdot(shift, shift) <= _LONGEST_SHIFT**2 * np.vecdot(weights, weights)
+    return np.add(weights, shift, out=weights.copy(), where=is_small[:, None])
+
+
+def rounding_loss(importance: np.ndarray) -> float:
+    """What errors of one step cost, but for those that a sub-block's scale is chosen to avoid.
+
+    The search puts a column that outweighs its neighbours on a level. The power is fitted to real matrices.
+    """
+    runs = np.resize(
+        importance.astype(np.float64), (-(-len(importance) // _USUAL_SUB_BLOCK), _USUAL_SUB_BLOCK)
+    )
+    return float((runs * (1 - runs / runs.sum(axis=1, keepdims=True)) ** 4).sum())
 
 
 def by_column(rows: Floats) -> Floats:

@@ -6,8 +6,9 @@ import numpy as np
 
 from ggufkit.format.model import FLOAT_TYPES, Bytes, Floats, TensorInfo, TensorType, decode
 from ggufkit.quantize.codecs.codec import Codec, QuantizedTensor
-from ggufkit.quantize.codecs.floats import peak_magnitude
-from ggufkit.quantize.codecs.registry import CODECS
+from ggufkit.quantize.codecs.floats import cast, peak_magnitude
+from ggufkit.quantize.codecs.low_rank import LowRankHessian
+from ggufkit.quantize.codecs.registry import BLOCK_CODECS, CODECS
 from ggufkit.runtime.budget import Footprint, Library
 from ggufkit.runtime.errors import BrokenModelError
 
@@ -23,7 +24,7 @@ def encode_rows(
     source: TensorInfo,
     stored: Bytes,
     target: TensorType,
-    importance: Floats | None = None,
+    importance: Floats | LowRankHessian | None = None,
     sample_rows: int = 0,
 ) -> QuantizedTensor:
     """Encode some rows of `source`, refusing values that the target would not hold."""
@@ -35,6 +36,11 @@ def encode_rows(
         check_range(source.name, peak_magnitude(stored, kind), target)
     if kind is target:
         return QuantizedTensor(stored, stored[:sample_rows].copy())
+    if isinstance(importance, LowRankHessian):
+        if target in BLOCK_CODECS:
+            rows = cast(stored, kind, TensorType.F32).view(np.float32)
+            return importance.encode(BLOCK_CODECS[target], rows, sample_rows)
+        importance = None
     return CODECS[target].encode(stored, kind, importance, sample_rows)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ggufkit.format.model import Floats, TensorType
+from ggufkit.quantize.codecs.blocks import rounding_loss
 from ggufkit.quantize.codecs.registry import BLOCK_CODECS
 from ggufkit.quantize.gptq.outer_products import OuterProducts
 
@@ -104,5 +105,7 @@ def factorise(hessian: Floats, damping: float, grouping: Grouping = UNGROUPED) -
     roots = matrix.diagonal().copy()
     matrix /= roots[:, None]
     costs = roots * roots
-    share_left = float(costs.sum() / diagonal.sum())
+    # A row has a scale of its own, and a column shares one with its group.
+    loss = np.sum if grouping is UNGROUPED else rounding_loss
+    share_left = min(1, float(loss(costs) / loss(diagonal[order])))
     return Factor(order, matrix, costs, share_left, whole if share_left < _WEAK else None)

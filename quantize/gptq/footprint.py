@@ -8,6 +8,7 @@ from ggufkit.engine.device import Device
 from ggufkit.engine.footprint import (
     FLOAT,
     batch_bytes,
+    component_bytes,
     hidden_state_bytes,
     imatrix_bytes,
     kept_states_per_token,
@@ -15,6 +16,7 @@ from ggufkit.engine.footprint import (
     matrix_type,
     outputs_per_token,
     scores_per_token,
+    stored_component_bytes,
 )
 from ggufkit.engine.network import Network, Role, Stage
 from ggufkit.format.model import POOLED, TensorInfo
@@ -26,8 +28,8 @@ from ggufkit.runtime.budget import Footprint, Library
 
 _WAITING_RESULTS = 2  # beyond one for each job: the one that is being summed, and the one before it
 _LOGIT_COPIES, _CAPPED_LOGIT_COPIES = 5, 8  # that a job of the head holds
-_BLOCK_COPIES = 8  # of a block of rows, while it is corrected and rounded
-_FACTOR_COPIES = 4  # of a Hessian of rows, while it is factorised
+_BLOCK_COPIES = 10  # of a block of rows, while it is corrected and rounded
+_FACTOR_COPIES = 5  # of a Hessian of rows, while it is factorised
 
 
 def _weights(matrices: Sequence[TensorInfo]) -> int:
@@ -92,9 +94,11 @@ def backward_footprints(network: Network, chunks: Chunks, device: Device, hessia
     return [
         Footprint(head, copies * logits + batch, libraries=libraries),
         Footprint(
-            max(embedding, *map(step_bytes, steps)) + writing_footprint(model).fixed,
+            max(embedding, *map(step_bytes, steps))
+            + component_bytes(network, chunks)
+            + writing_footprint(model).fixed,
             max(job, factors * hessians),
-            disk=disk + 2 * imatrix_bytes(network),
+            disk=disk + 2 * imatrix_bytes(network) + stored_component_bytes(network),
             libraries=libraries,
         ),
     ]
@@ -124,9 +128,9 @@ def gptq_footprint(network: Network, chunks: Chunks, device: Device, file_size: 
         return sums(t) + waiting * (columns + error_rows(t)) + t.weight_count // experts * device.has_int8
 
     def rounding(t: TensorInfo, sharing: int) -> int:
-        # Matrices with one input have a factor for each of the four groupings that their types may have.
+        # Matrices with one input have a factor and a Hessian for each of their types' four groupings.
         block = min(t.row_count // network.experts(t.name), ROW_BLOCK)
-        factors = min(4, sharing) * t.row_length**2 + _FACTOR_COPIES * block**2
+        factors = 2 * min(4, sharing) * t.row_length**2 + _FACTOR_COPIES * block**2
         return sums(t) + factors + _BLOCK_COPIES * block * t.row_length
 
     def step_bytes(stage: Stage) -> int:

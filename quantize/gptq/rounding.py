@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ggufkit.format.model import Floats, TensorType
-from ggufkit.quantize.codecs.blocks import Blocks
+from ggufkit.quantize.codecs.blocks import Blocks, shifted
 from ggufkit.quantize.codecs.codec import QuantizedTensor
 from ggufkit.quantize.gptq.columns import Gptq
 from ggufkit.quantize.gptq.factors import Factor
@@ -21,7 +21,6 @@ from ggufkit.simd import LANES
 _GPTQ_JOB_ROWS = 128
 _YAQA_BATCHES = 16  # but for the last ones, which are smaller
 _LAST_BATCHES = 5  # a batch is at most so small a part of the rows that are left
-_LONGEST_SHIFT = 0.5  # of the row that it is added to
 _SWEEPS = 2  # a third lowers the loss by half a percent
 # A batch's rows are rounded at once, so a sweep does harm where they depend on each other this much.
 _LEAST_SHARE_LEFT = 0.6
@@ -91,10 +90,3 @@ class _Yaqa:
             return blocks[job.start].values(len(targets))
 
         errors[batch] = self.weights[batch] - np.concatenate(list(self.pool.map(round_job, jobs)))
-
-
-def shifted(weights: Floats, shift: Floats) -> Floats:
-    """A correction is meant to be small. A dead or faint row that it would swamp stays as it is."""
-    with np.errstate(all="ignore"):
-        is_small = np.vecdot(shift, shift) <= _LONGEST_SHIFT**2 * np.vecdot(weights, weights)
-    return np.add(weights, shift, out=weights.copy(), where=is_small[:, None])

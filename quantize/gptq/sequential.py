@@ -16,11 +16,12 @@ from ggufkit.engine.machine import Machine
 from ggufkit.engine.network import Network, Stage
 from ggufkit.engine.weights import load
 from ggufkit.format.model import Floats, Tensor
+from ggufkit.quantize.codecs.blocks import shifted
 from ggufkit.quantize.codecs.codec import QuantizedTensor
 from ggufkit.quantize.codecs.encoding import check_range
 from ggufkit.quantize.gptq.factors import Factor, Grouping, Hessian, factorise_columns, no_feedback
 from ggufkit.quantize.gptq.inputs import LayerInputs, Statistics
-from ggufkit.quantize.gptq.rounding import round_matrix, shifted
+from ggufkit.quantize.gptq.rounding import round_matrix
 from ggufkit.quantize.gptq.yaqa import ROW_BLOCK
 from ggufkit.quantize.plan.mixes import is_quantizable
 from ggufkit.quantize.sensitivity import Measurements

@@ -4,6 +4,7 @@ As in YAQA, the Hessian of the KL divergence is taken as a Kronecker product of 
 one over its columns. Here the first is the second moment of the output's gradients, and the second is GPTQ's.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from concurrent.futures import Executor
@@ -18,11 +19,12 @@ from ggufkit.engine.activations import from_numpy, to_numpy
 from ggufkit.engine.backward import Gradient
 from ggufkit.engine.device import Device
 from ggufkit.engine.network import Network, Role
-from ggufkit.quantize.gptq.factors import Factor, Hessian, factorise_columns, factorise_rows
+from ggufkit.quantize.gptq.factors import Factor, Grouping, Hessian, factorise_columns, factorise_rows
 from ggufkit.quantize.gptq.outer_products import OuterProducts
 from ggufkit.quantize.plan.mixes import is_quantizable
 from ggufkit.storage.store import Store
 
+_USUAL_GROUP = 32
 ROW_BLOCK = 2048  # the Hessian of the rows is block-diagonal, which bounds time and space
 
 
@@ -103,7 +105,8 @@ class HessianCollector:
     def _estimate_shares(self, inputs: Mapping[str, Hessian]) -> None:
         def estimate(name: str, hessian: Hessian) -> None:
             rows = GradientHessians(self._store).row_factor(name, 0)
-            share = factorise_columns(*hessian).share_left * (rows.share_left if rows else 1)
+            columns = factorise_columns(*hessian, Grouping(math.gcd(len(hessian.sums), _USUAL_GROUP)))
+            share = columns.share_left * (rows.share_left if rows else 1)
             self._store[f"left/{name}"] = np.array(share)
 
         list(self._pool.map(estimate, inputs, inputs.values()))

@@ -14,6 +14,7 @@ from ggufkit.corpus.width import width_of
 from ggufkit.format.reader import read_model
 from ggufkit.pipeline.calibration import open_corpus, tokenize_corpus
 from ggufkit.pipeline.mixing import NARROW, Amounts, choose_mix, in_turns, interleaved
+from ggufkit.pipeline.quantize.quality_check import hold_out
 from ggufkit.runtime.progress import Reporter
 from ggufkit.vocab.llama_cpp.tokenizer import Tokenizer
 
@@ -124,6 +125,14 @@ def test_the_file_names_the_texts_that_were_read(gguf, tiny_gguf, small_samples,
     assert fields["quantize.imatrix.dataset"].contents() == named
     assert fields["quantize.imatrix.chunks_count"].contents() == (3 if is_mixed else 1)
     assert done.err.count("--only-my-text") == is_mixed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("characters", "held"), [(20, 0), (2600, 1)])
+def test_the_check_scores_the_users_text_if_it_can_spare_a_chunk(model, characters, held):
+    data, _ = prepared(model, COUNTING[:characters])
+    own = [chunk for place, chunk in enumerate(data.chunks) if place not in data.mixed_in]
+    assert sum(chunk in own for chunk in hold_out(data)[0].chunks) == held
 
 
 def test_only_my_text_needs_a_text(gguf, tiny_gguf):

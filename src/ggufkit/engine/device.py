@@ -73,6 +73,11 @@ class Device:
         """The sum of each column's squares. numpy needs no copy of x for it."""
         return torch.from_numpy(np.einsum("tc,tc->c", x.numpy(), x.numpy()))
 
+    def orthonormal(self, columns: Tensor) -> Tensor:
+        """The Q of their QR decomposition, which MPS does not have."""
+        basis: Tensor = torch.linalg.qr(columns.cpu() if columns.is_mps else columns).Q
+        return self.upload(basis)
+
     def upload(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.place)
 

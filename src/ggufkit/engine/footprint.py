@@ -19,6 +19,7 @@ _USEFUL_EXPERT_BYTES = 1 << 30  # a CPU gains little from holding more experts t
 _LIBRARY_BUFFERS = 24 << 20  # for each thread that multiplies
 _SHARE_OF_TIME_IN_MATMULS = 0.85
 _INT16_SPEED = 1.4  # of a pass, over one in float32. Timing it would mean starting Numba
+_COMPONENTS = 80  # at most, of one input
 _STATES_OF_A_SEQUENCE = 5  # a scan's old and new state, their two terms, and one block's decays
 _STATES_OF_A_BLOCK = 2  # kept for a backward pass: the state that it starts from, and its decays
 
@@ -99,7 +100,20 @@ def imatrix_bytes(network: Network) -> int:
     return 16 * sum(t.row_length * network.experts(name) for name, t in network.layer_matrices.items())
 
 
-def forward_footprint(network: Network, chunks: Chunks, device: Device) -> Footprint:
+def component_bytes(network: Network, chunks: Chunks) -> int:
+    """Two copies of a batch's inputs in one step, with their principal components."""
+    tensors = network.model.tensors
+    widths = (sum(tensors[group[0]].row_length for group in stage.groups) for stage in network.layer_stages)
+    return 2 * FLOAT * (largest_batch(chunks) + 2 * _COMPONENTS) * max(widths)
+
+
+def stored_component_bytes(network: Network) -> int:
+    return 2 * _COMPONENTS * sum(tensor.row_length for tensor in network.layer_matrices.values())
+
+
+def forward_footprint(
+    network: Network, chunks: Chunks, device: Device, with_components: bool = False
+) -> Footprint:
     sizes = {
         name: FLOAT * t.weight_count // network.experts(name) for name, t in network.layer_matrices.items()
     }
@@ -107,14 +121,17 @@ def forward_footprint(network: Network, chunks: Chunks, device: Device) -> Footp
     whole = max(sum(sizes[name] * network.experts(name) for name in step) for step in steps)
     with_one_expert = max(sum(sizes[name] for name in step) for step in steps)
     partial_results = int(FLOAT * _held_outputs(network) * sum(map(len, chunks)))
+    samples = component_bytes(network, chunks) * with_components
     return Footprint(
-        fixed=0,
-        each_job=batch_bytes(network, chunks, device),
+        fixed=samples,
+        each_job=batch_bytes(network, chunks, device) + samples,
         most_jobs=len(batched(chunks, _LEAST_BATCH)),
         least_weights=max(sizes.values()),
         # The next layer is read while a GPU runs this one.
         most_weights=min(whole, max(with_one_expert, _USEFUL_EXPERT_BYTES)) if device is CPU else 2 * whole,
-        disk=2 * hidden_state_bytes(network, chunks) + partial_results * (whole > _USEFUL_EXPERT_BYTES),
+        disk=2 * hidden_state_bytes(network, chunks)
+        + stored_component_bytes(network) * with_components
+        + partial_results * (whole > _USEFUL_EXPERT_BYTES),
         disk_if_partial=partial_results * (whole <= _USEFUL_EXPERT_BYTES),
         libraries=(Library.TORCH,),
     )

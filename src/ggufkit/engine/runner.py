@@ -23,17 +23,17 @@ from ggufkit.runtime.memory import return_freed_memory
 from ggufkit.storage.store import Store
 
 Advance = Callable[[int], None]
-_Measurement = tuple[str, int, int, Tensor]  # the arguments of `Observer.add`
+Addition = Callable[[], None]
 
 
 class Observer(Protocol):
-    """Gathers a statistic of the inputs of matmuls."""
+    """Gathers statistics of the inputs of matmuls."""
 
-    def measure(self, x: Tensor) -> Tensor:
-        """The statistic of one batch's input, [tokens, columns]. Called on worker threads."""
+    def measure(self, name: str, expert: int, x: Tensor, tokens: Tokens) -> Addition:
+        """Called on worker threads with one batch's input, [tokens, columns].
 
-    def add(self, name: str, expert: int, tokens: int, statistic: Tensor) -> None:
-        """Called in the order of the batches, so sums do not depend on which worker finished first."""
+        The additions are made in the order of the batches, so sums do not depend on which worker was first.
+        """
 
     def end_layer(self) -> None:
         """Called before the store is saved."""
@@ -123,12 +123,12 @@ class Runner:
     ) -> None:
         device, room, weights = self._machine.device, self._machine.weight_room, self._weights
 
-        def run_batch(load: PartialLoad | None, index: int) -> list[_Measurement]:
+        def run_batch(load: PartialLoad | None, index: int) -> list[Addition]:
             measured, before, done = [], activations.get(f"{index}"), activations.get(f"partial {index}")
 
             def hook(name: str, expert: int, x: Tensor, tokens: Tokens) -> None:
                 if observer:
-                    measured.append((name, expert, len(x), observer.measure(x)))
+                    measured.append(observer.measure(name, expert, x, tokens))
 
             matmuls = PartialMatmuls(weights, hook, load, done) if load else Matmuls(weights, hook)
             try:
@@ -144,9 +144,8 @@ class Runner:
             load = PartialLoad(room) if is_partial else None
             results = device.map(pool, partial(run_batch, load), range(len(batches)), 2 * self._machine.ahead)
             for batch, measured in zip(batches, results, strict=True):
-                if observer:
-                    for measurement in measured:
-                        observer.add(*measurement)
+                for add in measured:
+                    add()
                 if is_done := load is None or load.is_last:
                     advance(len(batch) if stage.prefix else 0)
             if not weights.are_resident:

@@ -98,7 +98,7 @@ def execute(plan: ImatrixPlan, reporter: Reporter) -> ImatrixFile:
         return _write(plan, merge(plan.earlier), reporter)
     with inputs_of(plan.data, plan.scheduler, plan.output.path, reporter):
         schedule = schedule_collection(plan.data, plan.scheduler, plan.output.path)
-        with collected(plan.data, schedule, reporter, plan.job.process_output) as imatrix:
+        with collected(plan.data, schedule, reporter, process_output=plan.job.process_output) as imatrix:
             return _write(plan, merge([*plan.earlier, imatrix]), reporter)
 
 
@@ -115,13 +115,19 @@ def _describe(plan: ImatrixPlan, imatrix: Imatrix, entries: int | None) -> Imatr
 
 
 def schedule_collection(
-    data: CalibrationData, scheduler: Scheduler, output: Path, then: Sequence[Footprint] = ()
+    data: CalibrationData,
+    scheduler: Scheduler,
+    output: Path,
+    then: Sequence[Footprint] = (),
 ) -> Schedule:
     """`then` is what will be done while the imatrix is in memory."""
     from ggufkit.engine import footprint  # imports torch
 
     networks, chunks = [data.network, *filter(None, [data.draft])], data.chunks
-    forward = [footprint.forward_footprint(network, chunks, scheduler.device) for network in networks]
+    forward = [
+        footprint.forward_footprint(network, chunks, scheduler.device, with_components=True)
+        for network in networks
+    ]
     size = sum(map(footprint.imatrix_bytes, networks))
     passes = [*forward, *(replace(later, fixed=later.fixed + size) for later in (Footprint(0), *then))]
     disk = sum(each.disk for each in forward) + size // 2
@@ -136,15 +142,25 @@ def schedule_collection(
 
 @contextmanager
 def collected(
-    data: CalibrationData, schedule: Schedule, reporter: Reporter, process_output: bool, output_size: int = 0
+    data: CalibrationData,
+    schedule: Schedule,
+    reporter: Reporter,
+    *,
+    process_output: bool = False,
+    output_size: int = 0,
 ) -> Iterator[Imatrix]:
-    """An interrupted run can be resumed until the block ends. The block writes `output_size` bytes."""
+    """A run can be resumed, and components read, until the block ends. That writes `output_size` bytes."""
+    from ggufkit.engine.components import head_of
     from ggufkit.imatrix.collect import collect
     from ggufkit.pipeline.working_data import resumable_data
 
-    model, options = data.network.model, ("imatrix", data.chunks, process_output, bool(data.draft))
+    network, machine, model = data.network, schedule.machine, data.network.model
+    options = "imatrix", data.chunks, process_output, bool(data.draft)
     with resumable_data(schedule, model, options, output_size, reporter) as store:
         entries = collect(
-            data.network, data.chunks, schedule.machine, store, process_output, reporter, data.draft
+            network, data.chunks, machine, store, process_output, reporter, data.draft, with_components=True
         )
-        yield replace(data.empty_imatrix, entries=entries, fingerprint=fingerprint(model))
+        name = head_of(network)
+        is_listed = process_output and name in [tensor.name for tensor in network.head.matrices]
+        head = {name: entries.pop(name)} if name in entries and not is_listed else {}
+        yield replace(data.empty_imatrix, entries=entries, fingerprint=fingerprint(model), head=head)

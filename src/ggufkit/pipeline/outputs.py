@@ -10,8 +10,9 @@ from ggufkit.format.shards import check_output
 from ggufkit.pipeline.results import ModelFile, PlannedTensor, QualityCheck
 from ggufkit.pipeline.shards import describe_shards
 from ggufkit.pipeline.target import Target
+from ggufkit.quantize.importance import Importances
 from ggufkit.quantize.plan.file_plan import FilePlan
-from ggufkit.quantize.writing import Importance, write_plans
+from ggufkit.quantize.writing import write_plans
 from ggufkit.runtime.errors import listing
 from ggufkit.runtime.progress import Reporter
 from ggufkit.storage.output import Output, OutputSet
@@ -73,7 +74,7 @@ def describe_set(
 
 
 def write_outputs(
-    jobs: Sequence[OutputJob], importance: Importance, threads: int, reporter: Reporter, verb: str
+    jobs: Sequence[OutputJob], importance: Importances, threads: int, reporter: Reporter, verb: str
 ) -> None:
     """Outputs of one part, in one pass over its tensors."""
     task = f"{verb} to {listing([job.plan.preset.name for job in jobs])}"

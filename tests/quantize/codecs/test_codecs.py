@@ -15,8 +15,8 @@ from ggufkit.quantize.codecs.encoding import encode_rows
 from ggufkit.quantize.codecs.registry import BLOCK_CODECS
 from ggufkit.quantize.codecs.scalar import ScalarCodec
 from ggufkit.quantize.codecs.wide_search import non_gaussian_rows
-from ggufkit.quantize.gptq.factors import Grouping, factorise_columns
 from ggufkit.quantize.gptq.columns import Gptq
+from ggufkit.quantize.gptq.factors import Grouping, factorise_columns
 
 SCALAR_TYPES = [kind for kind, codec in BLOCK_CODECS.items() if isinstance(codec, ScalarCodec)]
 every_type = pytest.mark.parametrize("kind", BLOCK_CODECS, ids=lambda kind: kind.name)

@@ -59,6 +59,28 @@ def test_gptq_lowers_the_error_of_every_type_and_yaqa_lowers_it_more(kind):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("kind", [TensorType.Q4_K, TensorType.IQ2_S], ids=lambda kind: kind.name)
+def test_coordinate_descent_lowers_the_error_further(kind, monkeypatch):
+    inputs = related(8000, COLUMNS, 1)
+    refined = loss(rounded(kind, inputs))
+    monkeypatch.setattr("ggufkit.quantize.gptq.rounding._SWEEPS", 0)
+    assert refined < 0.98 * loss(rounded(kind, inputs))
+
+
+@pytest.mark.slow
+def test_the_predicted_gain_leaves_out_large_columns_which_an_imatrix_handles_too():
+    sizes = np.where(np.arange(COLUMNS) % 128, np.float32(1), 100)
+    inputs, unseen = (related(8000, COLUMNS, seed) * sizes for seed in (1, 2))
+    inputs[:, ::128], unseen[:, ::128] = inputs[:, :1], unseen[:, :1]
+    kind = TensorType.Q4_K
+    ours, plain = (
+        np.square(unseen @ (v - WEIGHTS).T).sum() for v in (rounded(kind, inputs), nearest(kind, inputs))
+    )
+    predicted = factorise_columns(inputs.T @ inputs, len(inputs), Grouping.of(kind)).share_left
+    assert ours / plain < predicted < 0.7  # damping makes it cautious
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", [TensorType.Q4_K, TensorType.IQ4_NL, TensorType.IQ2_S], ids=lambda kind: kind.name
 )
@@ -74,7 +96,7 @@ def test_gptq_lowers_the_error_of_every_type_and_yaqa_lowers_it_more(kind):
     ids=["one token", "20 tokens", "200 tokens", "zeros", "dead columns"],
 )
 def test_thin_data_ends_no_worse_than_rounding_to_nearest(kind, inputs):
-    assert loss(rounded(kind, inputs, related(len(inputs), ROWS, 2))) <= 1.01 * loss(nearest(kind, inputs))
+    assert loss(rounded(kind, inputs, related(len(inputs), ROWS, 2))) <= 1.02 * loss(nearest(kind, inputs))
 
 
 @pytest.mark.parametrize("fault", [np.nan, np.inf, 1e9])

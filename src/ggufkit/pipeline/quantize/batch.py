@@ -112,8 +112,9 @@ def _input_bytes(plan: QuantizePlan) -> Iterator[bytes]:
     if imatrix := plan.imatrix:
         name = Path(plan.job.options.imatrix or "").name
         yield repr((name, imatrix.datasets, imatrix.chunk_count, list(imatrix.entries))).encode()
-        for entry in imatrix.entries.values():
+        for entry in (imatrix.head | imatrix.entries).values():
             yield entry.sums.tobytes() + entry.counts.tobytes()
+            yield entry.components().tobytes() if entry.components else b""
 
 
 def _imatrix_key(plan: QuantizePlan, inputs_key: _InputsKey) -> str:

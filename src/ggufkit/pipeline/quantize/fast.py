@@ -5,9 +5,9 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from ggufkit.imatrix.coverage import report_coverage
-from ggufkit.imatrix.formats import write_imatrix
-from ggufkit.imatrix.matching import importance_for
+from ggufkit.imatrix.formats import read_imatrix, write_imatrix
 from ggufkit.imatrix.prediction import own_entries
+from ggufkit.imatrix.priors import columns_for
 from ggufkit.imatrix.statistics import Imatrix
 from ggufkit.pipeline.imatrix import collected, schedule_collection
 from ggufkit.pipeline.outputs import OutputJob, write_outputs
@@ -15,7 +15,8 @@ from ggufkit.pipeline.quantize.job import Publish, QuantizePlan
 from ggufkit.pipeline.results import Estimate
 from ggufkit.pipeline.scheduler import Schedule
 from ggufkit.quantize.codecs.encoding import encoding_seconds
-from ggufkit.quantize.writing import Importance, writing_footprint
+from ggufkit.quantize.importance import Importance, Importances
+from ggufkit.quantize.writing import writing_footprint
 from ggufkit.runtime.errors import listing
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.units import plural
@@ -43,10 +44,12 @@ def execute(plan: QuantizePlan, publish: Publish, reporter: Reporter) -> list[Ou
             size = sum(
                 max((job.max_size for job in part.outputs), default=0) for part in (*plan.sharing, plan)
             )
-            imatrix = resumable.enter_context(collected(plan.data, schedule, reporter, False, size))
+            imatrix = resumable.enter_context(collected(plan.data, schedule, reporter, output_size=size))
             if plan.imatrix_output:
                 write_imatrix(imatrix, plan.imatrix_output, legacy=False)
-                resumable.close()  # a later run starts from that file
+                resumable.close()  # this run goes on from that file, as a later one would
+                saved = read_imatrix(plan.imatrix_output.path)
+                imatrix = replace(imatrix, entries=saved.entries, head=saved.head)
         written = []
         for part in (part for part in (*plan.sharing, plan) if part.outputs):
             told = reporter if part is plan else part.reporting_to(reporter)
@@ -83,8 +86,10 @@ def _with_imatrix(plan: QuantizePlan, imatrix: Imatrix | None) -> tuple[list[Out
     return jobs, replace(imatrix, entries=entries)
 
 
-def _importance(plan: QuantizePlan, imatrix: Imatrix, reporter: Reporter) -> Importance:
-    importance = importance_for(imatrix, plan.part)
+def _importance(plan: QuantizePlan, imatrix: Imatrix, reporter: Reporter) -> Importances:
+    found = columns_for(imatrix, plan.part, with_head=not plan.job.options.selects_weights)
+    components = {name: entry.components for name, entry in (imatrix.head | imatrix.entries).items()}
+    importance = {name: Importance(columns, components.get(name)) for name, columns in found.items()}
     if plan.job.options.selects_weights:  # then entries are missing on purpose
         return importance
     report_coverage(imatrix.token_counts, reporter)

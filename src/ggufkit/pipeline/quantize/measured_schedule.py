@@ -27,7 +27,10 @@ def schedule_run(
     network, chunks, device = run.data.network, run.data.chunks, scheduler.device
     head, layers = backward_footprints(network, run.sample, device, run.needs_hessians)
     later = [gptq_footprint(network, chunks, device, size)] if run.uses_gptq else []
-    later += [forward_footprint(network, chunks, device), writing_footprint(network.model)]
+    later += [
+        forward_footprint(network, chunks, device, with_components=True),
+        writing_footprint(network.model),
+    ]
     checking = run.held_out.footprints(device)
     held = 3 * imatrix_bytes(network)
     passes = [head, layers, *(replace(each, fixed=each.fixed + held) for each in later + checking)]

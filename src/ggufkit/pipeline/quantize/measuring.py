@@ -5,23 +5,24 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-import numpy as np
-
 from ggufkit.engine.batch import Chunks
+from ggufkit.engine.components import head_of, stored_components
 from ggufkit.engine.machine import Machine
 from ggufkit.format.digest import ContentDigest
-from ggufkit.format.model import Floats, Tensor
+from ggufkit.format.model import Tensor
 from ggufkit.imatrix.collect import collect
 from ggufkit.imatrix.coverage import report_coverage, report_idle_layers
+from ggufkit.imatrix.priors import regularised
 from ggufkit.imatrix.statistics import Entry
 from ggufkit.pipeline.calibration import CalibrationData
 from ggufkit.pipeline.quantize.job import QuantizePlan
 from ggufkit.pipeline.quantize.quality_check import Checker, HeldOut, hold_out
 from ggufkit.pipeline.scheduler import existing_folder
 from ggufkit.pipeline.working_data import numerics_of
+from ggufkit.quantize.importance import Importance, Importances
 from ggufkit.quantize.plan.allocation import Option, measure_options
 from ggufkit.quantize.sensitivity import Measurements, measure_sensitivities, sample_and_rest
-from ggufkit.quantize.writing import JOB_WEIGHTS, Importance
+from ggufkit.quantize.writing import JOB_WEIGHTS
 from ggufkit.runtime.progress import Reporter
 from ggufkit.storage.cache import cache_key, read_cache, write_cache
 from ggufkit.storage.store import Store
@@ -94,49 +95,61 @@ class Shared:
     def options_for(self, tensors: list[Tensor]) -> list[list[Option]]:
         """What each type would cost each of the tensors."""
         if (names := tuple(tensor.name for tensor in tensors)) not in self._options:
-            found = self.measurements
-            share_left = found.hessians.share_left if self.passes.uses_gptq else lambda name: 1.0
+            shares = {name: self._share_left(name) for name in names}
             with self.machine.workers(self.machine.threads) as pool:
                 self._options[names] = measure_options(
-                    tensors, found.sensitivities, share_left, pool, self.reporter
+                    tensors, self.measurements.sensitivities, shares.__getitem__, pool, self.reporter
                 )
         return self._options[names]
 
+    def _share_left(self, name: str) -> float:
+        if self.passes.uses_gptq:
+            return self.measurements.hessians.share_left(name)
+        return (
+            hessian.share_left()
+            if name in self.importance and (hessian := self.importance[name].hessian)
+            else 1
+        )
+
     @cached_property
-    def importance(self) -> Importance:
+    def importance(self) -> Importances:
         """For the plain encoders, which at best effort take only the tensors that GPTQ leaves."""
         sensitivities, rest = self.measurements.sensitivities, self.passes.rest
-        importance = {name: found.importance() for name, found in sensitivities.items()}
+        importance = {name: Importance(found.importance()) for name, found in sensitivities.items()}
         if self.passes.uses_gptq:
             return importance
         # Gradients know which tokens matter, and the imatrix has seen all of the text.
-        entries = {name: Entry(found.squares, found.counts) for name, found in sensitivities.items()}
+        entries = self._sample_entries()
         if rest:
             more = collect(self.network, rest, self.machine, self.store.part("rest"), False, self.reporter)
             entries |= {name: entries[name].plus(more[name]) for name in more.keys() & entries.keys()}
         report_coverage({name: entry.counts for name, entry in entries.items()}, self.reporter)
-        for name in (name for name, found in sensitivities.items() if found.counts.any()):
-            importance[name] = _blend(importance[name], entries[name].means())
+        for name in (name for name, entry in entries.items() if entry.counts.any()):
+            importance[name] = _from_entry(entries[name]).blended(importance[name].columns)
         return importance
 
     @property
-    def sample_imatrix(self) -> Importance:
+    def sample_imatrix(self) -> Importances:
         """What `--calibrate` gives the encoders, from the backward pass's chunks. No gradient enters it."""
-        return {
-            name: Entry(found.squares, found.counts).means()
-            for name, found in self.measurements.sensitivities.items()
-            if name in self.network.layer_matrices and found.counts.any()
-        }
+        names = {*self.network.layer_matrices, head_of(self.network)}
+        entries = self._sample_entries().items()
+        return {name: _from_entry(entry) for name, entry in entries if name in names and entry.counts.any()}
 
     @cached_property
-    def whole_imatrix(self) -> Importance:
+    def whole_imatrix(self) -> Importances:
         """The same from all of the text, for a preset that replaces a measured file."""
         chunks, store = self.passes.all_data.chunks, self._unsaved.part("preset")
-        entries = collect(self.network, chunks, self.machine, store, False, self.reporter)
-        store.clear()
-        return {name: entry.means() for name, entry in entries.items()}
+        entries = collect(
+            self.network, chunks, self.machine, store, False, self.reporter, with_components=True
+        )
+        return {name: _from_entry(entry) for name, entry in entries.items()}
+
+    def _sample_entries(self) -> dict[str, Entry]:
+        return {
+            name: Entry(found.squares, found.counts, stored_components(self.measurements.arrays, name))
+            for name, found in self.measurements.sensitivities.items()
+        }
 
 
-def _blend(*importances: Floats) -> Floats:
-    shares = [values / values.sum(axis=1, keepdims=True).clip(min=1e-30) for values in importances]
-    return np.asarray(np.sum(shares, axis=0), np.float32)
+def _from_entry(entry: Entry) -> Importance:
+    return Importance(regularised(entry.means()), entry.components)

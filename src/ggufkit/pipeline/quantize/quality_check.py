@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Literal
 
 import numpy as np
@@ -21,11 +21,12 @@ from ggufkit.evaluate.paired import Scorer, is_clearly_worse, metric_of, scorer_
 from ggufkit.format.model import Bytes, Floats, Model, Tensor, TensorType
 from ggufkit.format.writer import Writer
 from ggufkit.pipeline.calibration import CalibrationData, open_corpus, tokenize_corpus
+from ggufkit.pipeline.mixing import in_turns
 from ggufkit.pipeline.results import QualityCheck
 from ggufkit.pipeline.specs import Calibration
-from ggufkit.quantize.codecs.encoding import ENCODING, encode_rows, encoding_seconds
+from ggufkit.quantize.codecs.encoding import ENCODING, encoding_seconds
+from ggufkit.quantize.importance import Encoder, Importances, encoder_of
 from ggufkit.quantize.plan.file_plan import Choice, FilePlan
-from ggufkit.quantize.writing import Importance
 from ggufkit.runtime.budget import Footprint
 from ggufkit.runtime.errors import BrokenModelError
 from ggufkit.runtime.progress import Reporter
@@ -37,7 +38,8 @@ _MIN_TOKENS = 128
 _MIN_CHUNK_SIZE = 8
 _SHIPPED_TOKENS, _SHIPPED_CHUNK_SIZE = 512, 128
 _SHIPPED_QUERIES = 8
-_PIECE_WEIGHTS = 1 << 17
+_PIECE_WEIGHTS = 1 << 19
+_ENCODERS = 4  # that are kept, for the tensors of one step
 
 
 @dataclass(frozen=True)
@@ -77,11 +79,14 @@ class Checker:
     def _score(self) -> Scorer:
         return scorer_against(self._source, self._held_out.chunks, self._machine, self._store, self._reporter)
 
-    def _errors_of(self, plain: FilePlan, importance: Importance, pool: Executor) -> Doubles | None:
+    def _errors_of(self, plain: FilePlan, importance: Importances, pool: Executor) -> Doubles | None:
         """It is never written: its rows are encoded when they are read."""
         if (types := tuple(choice.type for choice in plain.choices)) not in self._plain_errors:
+            encoder = lru_cache(_ENCODERS)(
+                lambda name: encoder_of(self._source.tensors[name], importance.get(name))
+            )
             rounded = [
-                (choice.source, partial(_rounded, choice, importance.get(choice.source.name)))
+                (choice.source, partial(_rounded, choice, encoder))
                 for choice in plain.choices
                 if choice.type is not choice.source.type
             ]
@@ -89,7 +94,7 @@ class Checker:
             self._plain_errors[types] = self._score(model, f"plain {plain.preset.name}")
         return self._plain_errors[types]
 
-    def compare(self, file: Writer, plain: FilePlan | None, importance: Importance) -> QualityCheck | None:
+    def compare(self, file: Writer, plain: FilePlan | None, importance: Importances) -> QualityCheck | None:
         """`file` has all its tensors. `importance` is for `plain`, and is the same at every call."""
         source, held_out, reporter = self._source, self._held_out, self._reporter
         if not held_out.chunks:
@@ -123,7 +128,8 @@ def hold_out(data: CalibrationData) -> tuple[HeldOut, CalibrationData]:
         count = 0
     needs_spans = data.network.model.purpose in ("projector", "draft")  # which cannot take plain text
     order = np.random.default_rng(1).permutation(len(data.chunks)).tolist()
-    held = set([index for index in order if needs_spans or not spans_of(data.chunks[index])][:count])
+    order = [index for index in order if needs_spans or not spans_of(data.chunks[index])]
+    held = set(in_turns(order, data.mixed_in)[:count])
     chunks = [data.chunks[index] for index in sorted(held)]
     if needs_spans or sum(len(chunk) for chunk in chunks if len(chunk) >= _MIN_CHUNK_SIZE) >= _MIN_TOKENS:
         left = [chunk for index, chunk in enumerate(data.chunks) if index not in held]
@@ -141,11 +147,9 @@ def _mean(errors: Doubles | None) -> float | None:
     return None if errors is None else max(0.0, float(errors.mean()))  # rounding can take it just below
 
 
-def _rounded(choice: Choice, importance: Floats | None, start: int, stop: int) -> Floats:
+def _rounded(choice: Choice, encoder: Callable[[str], Encoder], start: int, stop: int) -> Floats:
     """Rows of one expert, as the plain encoders would store them."""
-    source = choice.source
-    columns = None if importance is None else importance[start * source.matrix_count // source.row_count]
-    encoded = encode_rows(source, source.read(start, stop), choice.type, columns, stop - start)
+    encoded = encoder(choice.source.name)(start, choice.source.read(start, stop), choice.type, stop - start)
     return np.ascontiguousarray(encoded.intended, np.float32)
 
 

@@ -1,0 +1,139 @@
+"""The principal components of a matrix's inputs, from one pass and in little memory.
+
+They are those of the correlations, so that a few large columns do not take them all.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ggufkit.engine.batch import Tokens
+from ggufkit.engine.device import Device
+from ggufkit.engine.network import Network, Role
+from ggufkit.engine.runner import Addition
+from ggufkit.storage.store import Store
+
+_KEY = "components/"
+_RANK = 64
+_COLUMNS_PER_COMPONENT = 4  # at least, or making up for them would cost more than it gains
+_SPARE = 16  # components that are followed beyond those, in case they turn out stronger
+_FIRST_ITERATIONS = 3
+_FAINT = 0.1  # of the median column's energy, which is added to each
+# Other text has other correlations, so they are shrunk: by a constant, and by a number of tokens over all.
+_DAMPING = (0.3, 1024)
+_ENOUGH_TOKENS = 1 << 15
+
+
+def _rank_for(width: int) -> int:
+    return min(_RANK, width // _COLUMNS_PER_COMPONENT)
+
+
+def head_of(network: Network) -> str | None:
+    """The matrix that gives the logits, which may be the embedding."""
+    if network.model.purpose not in ("decoder", "encoder-decoder"):
+        return None
+    heads = [tensor.name for tensor in network.head.matrices if network.roles[tensor.name] is Role.HEAD]
+    return heads[0] if heads else "token_embd.weight"
+
+
+class _Sample(NamedTuple):
+    """One batch's inputs. Any thread may make it."""
+
+    rows: Tensor  # all of about one length, so that no token decides the directions
+    squares: Tensor  # of each column, without the first tokens
+    first: Tensor  # the sum of the sequences' first tokens, which are attention sinks
+    firsts: Tensor  # how many those are
+
+    @classmethod
+    def of(cls, x: Tensor, tokens: Tokens, device: Device) -> "_Sample":
+        is_first = (tokens.unpad(tokens.positions) == 0).float()[:, None]
+        first, x = device.matmul(is_first.T, x.T)[0], x * (1 - is_first)
+        squares = device.column_squares(x)
+        lengths = device.matmul(x.square(), _inverse_energies(squares)[None])
+        x *= (lengths.mean() / lengths).sqrt().nan_to_num(0, 0)
+        return cls(x.bfloat16(), squares, first, is_first.sum())
+
+
+class _Components:
+    """A subspace iteration that takes one step with each batch. Its result stands for the earlier ones."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._sums: _Sample | None = None  # whose rows stand for all rows so far
+        self._tokens = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self._tokens >= _ENOUGH_TOKENS
+
+    def add(self, sample: _Sample) -> None:
+        if not self.is_full:
+            self._sums = self._device.retrying(lambda: self._with(sample))
+            self._tokens += len(sample.rows)
+
+    def result(self, with_sink: bool) -> np.ndarray:
+        """[1 + rank, column]: the attention sink, and then the strongest first.
+
+        Each entry's square is the share of that column's energy that the component is trusted to explain.
+        """
+        assert self._sums, "after a batch"
+        rows, squares, first, firsts = (part.cpu().double().numpy() for part in self._sums)
+        sink = first / np.sqrt(firsts.clip(min=1))
+        energies = squares + np.square(sink)
+        scales = np.where(energies > 0, energies + _FAINT * np.median(energies), np.inf) ** -0.5
+        if not np.isfinite(rows := rows * scales).all():  # whoever sums the squares names the cause
+            return np.zeros((1, len(squares)), np.float16)
+        strongest = np.linalg.eigh(rows @ rows.T)[1].T[::-1][: _rank_for(len(squares))] @ rows
+        strongest /= np.linalg.norm(strongest, axis=0).clip(min=1)
+        trust = 1 / (1 + _DAMPING[0] + _DAMPING[1] / self._tokens)
+        return np.asarray(np.vstack([sink * scales * with_sink, strongest]) * trust**0.5, np.float16)
+
+    def _with(self, sample: _Sample) -> _Sample:
+        device, rows, width = self._device, sample.rows.float(), sample.rows.shape[1]
+        if earlier := self._sums:
+            rows, sums = torch.cat([earlier.rows, rows]), map(torch.add, earlier[1:], sample[1:])
+            sample = _Sample(rows, *sums)
+        inverse, found = _inverse_energies(sample.squares), rows[: _rank_for(width) + _SPARE]
+        for _ in range(1 if earlier else _FIRST_ITERATIONS):
+            basis = device.orthonormal(device.matmul(rows, found * inverse).nan_to_num(0, 0, 0))
+            found = device.matmul(basis.T, rows.T)
+        return sample._replace(rows=found)
+
+
+def _inverse_energies(squares: Tensor) -> Tensor:
+    return (1 / (squares + _FAINT * squares.median())).nan_to_num(0, 0)
+
+
+class ComponentSums:
+    """The components of the matrices that are running. Experts' would be too many and too noisy."""
+
+    def __init__(self, network: Network, device: Device) -> None:
+        groups = [group for stage in network.layer_stages for group in stage.groups]
+        self._groups = {group[0]: group for group in groups if not network.roles[group[0]].is_stack}
+        if head := head_of(network):
+            self._groups[head] = (head,)
+        self._head, self._device = head, device
+        self._open = defaultdict[str, _Components](partial(_Components, device))
+
+    def measure(self, name: str, x: Tensor, tokens: Tokens) -> Addition:
+        """As an `Observer` does."""
+        if name not in self._groups or (name in self._open and self._open[name].is_full):
+            return lambda: None
+        sample = _Sample.of(x, tokens, self._device)
+        return lambda: self._open[name].add(sample)
+
+    def move_to(self, store: Store) -> None:
+        for first, found in self._open.items():
+            result = found.result(with_sink=first != self._head)  # whose logits are never sampled
+            store.update((_KEY + name, result) for name in self._groups[first])
+        self._open.clear()
+
+
+def stored_components(arrays: Mapping[str, np.ndarray], name: str) -> Callable[[], np.ndarray] | None:
+    """They are read each time that they are needed, since together they would grow with the depth."""
+    return partial(arrays.__getitem__, _KEY + name) if _KEY + name in arrays else None
