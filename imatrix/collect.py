@@ -58,9 +58,10 @@ def collect(
     heads += [own] if with_components and (own := head_of(network)) and own not in heads else []
     for head in heads:  # its input is enough, so it never runs
         sums = _Sums(network, CPU, store, with_components)
-        for hidden in final:
-            sums.measure(head, 0, hidden, Tokens.of([range(len(hidden))], CPU))()
-        sums.end_layer()
+        with machine.workers(machine.threads):  # which keeps this thread to one core, as a worker is
+            for hidden in final:
+                sums.measure(head, 0, hidden, Tokens.of([range(len(hidden))], CPU))()
+            sums.end_layer()
         wanted.add(head)
     names = [
         *(name for name in network.model.tensors if name in wanted),

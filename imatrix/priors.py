@@ -19,15 +19,25 @@ def regularised(means: Floats) -> Floats:
     return np.asarray(means + _FAINT * np.median(means, axis=-1, keepdims=True), np.float32)
 
 
-def columns_for(imatrix: Imatrix, model: Model, with_head: bool) -> dict[str, Floats]:
+def head_name(model: Model) -> str | None:
+    """The tensor that gives the logits, which may be the embedding."""
+    names = (name for name in ("output.weight", "token_embd.weight") if name in model.tensors)
+    return next(names, None) if model.purpose in ("decoder", "encoder-decoder") else None
+
+
+def with_head(imatrix: Imatrix, model: Model) -> Imatrix:
+    """With the head's entry among the others. The imatrix may be of a relative whose head is not tied."""
+    name, entry = head_name(model), next(iter(imatrix.head.values()), None)
+    return replace(imatrix, entries={name: entry} | imatrix.entries) if name and entry else imatrix
+
+
+def columns_for(imatrix: Imatrix, model: Model) -> dict[str, Floats]:
     """Each tensor's importances, [expert, column]."""
-    imatrix = replace(imatrix, entries=imatrix.head | imatrix.entries) if with_head else imatrix
     found = {name: regularised(means) for name, means in importance_for(imatrix, model).items()}
-    head = model.tensors.get("output.weight") or model.tensors.get("token_embd.weight")
-    if with_head and head and head.name not in found and model.purpose == "decoder":
+    if (head := head_name(model)) and head not in found:
         guess = _head_input(found, model)
-        if guess is not None and guess.shape == (1, head.row_length):
-            found[head.name] = guess
+        if guess is not None and guess.shape == (1, model.tensors[head].row_length):
+            found[head] = guess
     return found
 
 

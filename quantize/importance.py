@@ -30,6 +30,10 @@ class Importance:
             else None
         )
 
+    def share_left(self) -> float:
+        """Of the loss that rounding by the columns alone has."""
+        return hessian.share_left() if (hessian := self.hessian) else 1
+
     def blended(self, other: Floats) -> "Importance":
         """Half and half with other importances. The components explain none of what those add to a column."""
         own, added = (x / x.sum(axis=1, keepdims=True).clip(min=1e-30) for x in (self.columns, other))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from ggufkit.format.metadata import ValueType
 from ggufkit.format.model import Bytes, Floats, Model, Tensor, TensorType, decode
@@ -114,7 +115,7 @@ def _encode_waiting(
     waiting = writers[0].waiting
     advance = reporter.task(task, sum(choice.source.weight_count for choice in waiting.values()))
     jobs = (job for name, choice in waiting.items() for job in _jobs(writers, choice, importance.get(name)))
-    with ThreadPoolExecutor(threads) as pool:
+    with threadpool_limits(1, "blas"), ThreadPoolExecutor(threads) as pool:
         for weights in in_order(pool, operator.call, jobs, ahead=4 * threads):
             advance(weights)
 

@@ -3,6 +3,7 @@
 Ours also has NAME.pca, and the head's entry under other suffixes. llama.cpp's tools pass over those.
 """
 
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -46,15 +47,26 @@ def _components_tensor(name: str, components: Callable[[], np.ndarray]) -> Tenso
     return Tensor(name, components().shape[::-1], TensorType.F16, read)
 
 
+def _components_reader(tensor: Tensor, entry: Entry, path: Path) -> Callable[[], np.ndarray]:
+    fits = tensor.type is TensorType.F16 and tensor.row_length == entry.sums.size
+    if not (fits and 0 < tensor.row_count <= _MOST_COMPONENTS and (np.abs(tensor.values()) <= 1).all()):
+        raise GgufkitError(f"{path} is damaged: {tensor.name} does not hold principal components.")
+    checksum = zlib.crc32(tensor.values().tobytes())
+
+    def read() -> np.ndarray:
+        if zlib.crc32((values := tensor.values()).tobytes()) != checksum:
+            raise GgufkitError(f"{path} changed while it was being used.")
+        return values
+
+    return read
+
+
 def _with_components(entries: Mapping[str, Entry], model: Model, path: Path) -> dict[str, Entry]:
     """Matrices with one input have the same sums, and the file holds their components once."""
     found: dict[bytes, Callable[[], np.ndarray]] = {}
     for name, entry in entries.items():
         if tensor := model.tensors.get(name + _COMPONENTS):
-            fits = tensor.type is TensorType.F16 and tensor.row_length == entry.sums.size and tensor.row_count
-            if not (fits and tensor.row_count <= _MOST_COMPONENTS and (np.abs(tensor.values()) <= 1).all()):
-                raise GgufkitError(f"{path} is damaged: {tensor.name} cannot be the components of {name}.")
-            found[entry.sums.tobytes()] = tensor.values
+            found[entry.sums.tobytes()] = _components_reader(tensor, entry, path)
     return {name: replace(e, components=found.get(e.sums.tobytes())) for name, e in entries.items()}
 
 

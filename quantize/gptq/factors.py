@@ -13,8 +13,8 @@ from ggufkit.quantize.gptq.outer_products import OuterProducts
 
 # Damping, as a share of each diagonal entry: a constant, and a multiple of width / tokens. A Hessian from a
 # little text fits that text too well, and the 0.01 that is usual elsewhere does harm on other domains.
-_COLUMN_DAMPING = (0.1, 1.0)
-_ROW_DAMPING = (0.15, 2.0)
+_COLUMN_DAMPING = (0.15, 1.5)
+_ROW_DAMPING = (0.3, 4.0)
 _WEAK = 0.98  # of the loss. If GPTQ leaves more than this, coordinate descent would gain nothing either
 
 

@@ -31,7 +31,7 @@ from ggufkit.storage.store import Store
 
 _ENOUGH_TOKENS_PER_COLUMN = 4
 _CHECKED_ROWS = 2
-_CORRECTION = 0.65  # how far weights move toward those that would undo the errors of earlier layers
+_CORRECTION = 0.5  # how far weights move toward those that would undo the errors of earlier layers
 
 
 def run_gptq(

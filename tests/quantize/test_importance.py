@@ -15,8 +15,10 @@ from ggufkit.engine.device import CPU
 from ggufkit.families import network_of
 from ggufkit.format.model import TensorType, array_tensor
 from ggufkit.format.reader import read_model
+from ggufkit.imatrix.formats import read_imatrix
 from ggufkit.imatrix.priors import regularised
 from ggufkit.quantize.importance import Importance, encoder_of
+from ggufkit.runtime.errors import GgufkitError
 from ggufkit.storage.store import Store
 
 COLUMNS, CHUNK = 1536, 256
@@ -69,7 +71,7 @@ def share_left(kind, importance, x):
 def test_components_lower_the_error_on_unseen_inputs(calibrated, kind):
     importance = calibrated(related(16, seed=1))
     left = share_left(TensorType[kind], importance, related(4, seed=2))
-    assert left < importance.hessian.share_left() < 0.8  # damping makes the prediction cautious
+    assert left < importance.share_left() < 0.8  # damping makes the prediction cautious
 
 
 @pytest.mark.slow
@@ -101,6 +103,15 @@ def test_our_imatrix_has_components_that_llama_cpp_passes_over(gguf, llama, tiny
     Path("bad.gguf").write_bytes(data.replace(components, b"\xff" * len(components)))
     failed = gguf("quantize", tiny_gguf, "Q4_0", "--imatrix", "bad.gguf", "-o", "x.gguf", status=1)
     assert failed.failed_with("bad.gguf is damaged", "blk.0.ffn_down.weight.pca")
+
+
+def test_an_imatrix_that_is_replaced_during_a_run_is_noticed(gguf, tiny_gguf, text_file):
+    command = "imatrix", tiny_gguf, "-f", text_file, "-c", 32, "--chunks", 1, "-o", "i.gguf", "--force"
+    gguf(*command)
+    entry = read_imatrix(Path("i.gguf")).entries["blk.0.attn_q.weight"]
+    gguf(*command, "--from-chunk", 1)
+    with pytest.raises(GgufkitError, match="changed while it was being used"):
+        entry.components()
 
 
 @pytest.mark.slow

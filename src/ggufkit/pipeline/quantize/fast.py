@@ -7,7 +7,7 @@ from dataclasses import replace
 from ggufkit.imatrix.coverage import report_coverage
 from ggufkit.imatrix.formats import read_imatrix, write_imatrix
 from ggufkit.imatrix.prediction import own_entries
-from ggufkit.imatrix.priors import columns_for
+from ggufkit.imatrix.priors import columns_for, with_head
 from ggufkit.imatrix.statistics import Imatrix
 from ggufkit.pipeline.imatrix import collected, schedule_collection
 from ggufkit.pipeline.outputs import OutputJob, write_outputs
@@ -87,9 +87,10 @@ def _with_imatrix(plan: QuantizePlan, imatrix: Imatrix | None) -> tuple[list[Out
 
 
 def _importance(plan: QuantizePlan, imatrix: Imatrix, reporter: Reporter) -> Importances:
-    found = columns_for(imatrix, plan.part, with_head=not plan.job.options.selects_weights)
-    components = {name: entry.components for name, entry in (imatrix.head | imatrix.entries).items()}
-    importance = {name: Importance(columns, components.get(name)) for name, columns in found.items()}
+    whole, selects = with_head(imatrix, plan.part), plan.job.options.selects
+    components = {name: entry.components for name, entry in whole.entries.items()}
+    found = columns_for(whole, plan.part)
+    importance = {name: Importance(found[name], components.get(name)) for name in filter(selects, found)}
     if plan.job.options.selects_weights:  # then entries are missing on purpose
         return importance
     report_coverage(imatrix.token_counts, reporter)

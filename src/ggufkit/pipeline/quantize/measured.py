@@ -104,7 +104,8 @@ class _Run:
         """The file that fast effort makes of the same text."""
         imatrix, threads = shared.whole_imatrix, shared.machine.ahead
         baseline = baseline.with_keys({EFFORT_KEY: string("fast")})
-        baseline = self.plan.with_provenance(baseline, self.passes.all_data.empty_imatrix, len(imatrix))
+        entries = len(imatrix.keys() & shared.network.layer_matrices.keys())
+        baseline = self.plan.with_provenance(baseline, self.passes.all_data.empty_imatrix, entries)
         write_plans([(baseline, job.output)], imatrix, threads, self.reporter, "Writing the preset")
         return baseline
 

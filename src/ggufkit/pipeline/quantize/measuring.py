@@ -1,5 +1,6 @@
 """The passes over the text that all outputs of a measured run share. Each is made once, when it is needed."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -95,21 +96,18 @@ class Shared:
     def options_for(self, tensors: list[Tensor]) -> list[list[Option]]:
         """What each type would cost each of the tensors."""
         if (names := tuple(tensor.name for tensor in tensors)) not in self._options:
-            shares = {name: self._share_left(name) for name in names}
+            share_left = self._shares_left()
             with self.machine.workers(self.machine.threads) as pool:
                 self._options[names] = measure_options(
-                    tensors, self.measurements.sensitivities, shares.__getitem__, pool, self.reporter
+                    tensors, self.measurements.sensitivities, share_left, pool, self.reporter
                 )
         return self._options[names]
 
-    def _share_left(self, name: str) -> float:
+    def _shares_left(self) -> Callable[[str], float]:
         if self.passes.uses_gptq:
-            return self.measurements.hessians.share_left(name)
-        return (
-            hessian.share_left()
-            if name in self.importance and (hessian := self.importance[name].hessian)
-            else 1
-        )
+            return self.measurements.hessians.share_left
+        importance = self.importance  # which may run the model, and so cannot wait for a worker
+        return lambda name: importance[name].share_left() if name in importance else 1
 
     @cached_property
     def importance(self) -> Importances:

@@ -7,6 +7,7 @@ from functools import cached_property, lru_cache, partial
 from typing import Literal
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from ggufkit.corpus.chunks import longest_chunk
 from ggufkit.engine.batch import Chunks
@@ -99,7 +100,7 @@ class Checker:
         source, held_out, reporter = self._source, self._held_out, self._reporter
         if not held_out.chunks:
             return None
-        with ThreadPoolExecutor(self._machine.ahead) as pool:
+        with threadpool_limits(1, "blas"), ThreadPoolExecutor(self._machine.ahead) as pool:
             written = [(tensor := file.written(name), tensor.values) for name in source.tensors]
             ours = self._score(_with_values(source, written, pool), "the new file")
             theirs = self._errors_of(plain, importance, pool) if plain else None
