@@ -97,7 +97,7 @@ def test_an_imatrix_opens_whole(gguf, file):
     gguf("quantize", MODEL, "weighted.gguf", "Q4_0", "--imatrix", file)
     gguf("quantize", MODEL, "plain.gguf", "Q4_0")
     weighted, plain = bytes_of("weighted.gguf"), bytes_of("plain.gguf")
-    assert {name for name in plain if weighted[name] != plain[name]} == expected.keys()
+    assert {name for name in plain if weighted[name] != plain[name]} == {*expected, "token_embd.weight"}
 
 
 def test_a_saved_plan_gives_the_types_that_it_gave(gguf):

@@ -104,9 +104,9 @@ def test_the_imatrix_can_be_kept_to_some_tensors(gguf, tiny_gguf, imatrix, optio
     gguf("quantize", tiny_gguf, "plain.gguf", "Q4_K_M")
     gguf("quantize", tiny_gguf, "some.gguf", "Q4_K_M", "--imatrix", imatrix, option, "attn", option, "ffn_up")
     plain, some = bytes_of("plain.gguf"), bytes_of("some.gguf")
-    weighted = {name.split(".")[2] for name in plain if plain[name] != some[name]}
+    weighted = {name.split(".")[-2] for name in plain if plain[name] != some[name]}
     named = {"attn_q", "attn_k", "attn_v", "attn_output", "ffn_up"}
-    assert weighted == (named if option == "--include-weights" else {"ffn_gate", "ffn_down"})
+    assert weighted == (named if option == "--include-weights" else {"ffn_gate", "ffn_down", "output"})
 
 
 def test_each_expert_is_weighted_by_its_own_entry(gguf, tmp_path):

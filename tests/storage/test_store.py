@@ -172,13 +172,14 @@ def test_the_format_number_changes_with_the_layout_of_the_cache(gguf, tiny_gguf)
         re.sub(r"[\w.]+\.weight.*", "", key): f"{values.ndim}-d {values.dtype}"
         for key, values in read_cache(folder).items()
     }
-    assert cache.FORMAT == 1
+    assert cache.FORMAT == 2
     assert layout == {
         "sensitivity/columns/": "2-d float64",
         "sensitivity/rows/": "2-d float64",
         "sensitivity/squares/": "2-d float64",
         "sensitivity/counts/": "1-d int64",
         "sensitivity/first_token/": "0-d float64",
+        "components/": "2-d float16",
         "left/": "0-d float64",
         "rows/": "2-d int16",
         "tokens/": "0-d int64",
