@@ -18,9 +18,7 @@ Encoder = Callable[[int, Bytes, TensorType, int], QuantizedTensor]
 @dataclass(frozen=True)
 class Importance:
     columns: Floats  # [expert, column]
-    components: Callable[[], np.ndarray] | None = (
-        None  # of a lone matrix's inputs, which are read when needed
-    )
+    components: Callable[[], np.ndarray] | None = None  # reads those of a lone matrix's inputs
 
     @property
     def hessian(self) -> LowRankHessian | None:

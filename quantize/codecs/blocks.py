@@ -19,7 +19,7 @@ from ggufkit.simd import LANES
 
 # A column that calibration never excited may still matter on other text.
 _LEAST_IMPORTANCE = 1e-6
-_USUAL_SUB_BLOCK = 32
+USUAL_SUB_BLOCK = 32  # for predictions that are made before a type is chosen
 _LONGEST_SHIFT = 0.5  # of the row that it is added to
 
 
@@ -125,9 +125,8 @@ def rounding_loss(importance: np.ndarray) -> float:
 
     The search puts a column that outweighs its neighbours on a level. The power is fitted to real matrices.
     """
-    runs = np.resize(
-        importance.astype(np.float64), (-(-len(importance) // _USUAL_SUB_BLOCK), _USUAL_SUB_BLOCK)
-    )
+    count = -(-len(importance) // USUAL_SUB_BLOCK)
+    runs = np.resize(importance.astype(np.float64), (count, USUAL_SUB_BLOCK))
     return float((runs * (1 - runs / runs.sum(axis=1, keepdims=True)) ** 4).sum())
 
 

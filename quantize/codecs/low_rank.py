@@ -11,10 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ggufkit.format.model import Floats
-from ggufkit.quantize.codecs.blocks import BlockCodec, rounding_loss, shifted
+from ggufkit.quantize.codecs.blocks import USUAL_SUB_BLOCK, BlockCodec, rounding_loss, shifted
 from ggufkit.quantize.codecs.codec import QuantizedTensor
 
-_USUAL_BLOCK = 32
 _PANELS = 12  # no panel makes up for the last, and each costs some calls
 _SHORTEST_PANEL = 192  # a shorter row often looks far from Gaussian by chance, and gets the slow search
 _LEAST_UNEXPLAINED = 0.2  # of a column's energy
@@ -41,7 +40,7 @@ class LowRankHessian:
 
     def share_left(self) -> float:
         """Of the loss that plain rounding has."""
-        costs = np.concatenate([panel.costs for panel in self._plan(_USUAL_BLOCK)])
+        costs = np.concatenate([panel.costs for panel in self._plan(USUAL_SUB_BLOCK)])
         return min(1, rounding_loss(costs) / rounding_loss(self._energies()))
 
     def encode(self, codec: BlockCodec, rows: Floats, sample_rows: int) -> QuantizedTensor:

@@ -19,12 +19,12 @@ from ggufkit.engine.activations import from_numpy, to_numpy
 from ggufkit.engine.backward import Gradient
 from ggufkit.engine.device import Device
 from ggufkit.engine.network import Network, Role
+from ggufkit.quantize.codecs.blocks import USUAL_SUB_BLOCK
 from ggufkit.quantize.gptq.factors import Factor, Grouping, Hessian, factorise_columns, factorise_rows
 from ggufkit.quantize.gptq.outer_products import OuterProducts
 from ggufkit.quantize.plan.mixes import is_quantizable
 from ggufkit.storage.store import Store
 
-_USUAL_GROUP = 32
 ROW_BLOCK = 2048  # the Hessian of the rows is block-diagonal, which bounds time and space
 
 
@@ -105,7 +105,7 @@ class HessianCollector:
     def _estimate_shares(self, inputs: Mapping[str, Hessian]) -> None:
         def estimate(name: str, hessian: Hessian) -> None:
             rows = GradientHessians(self._store).row_factor(name, 0)
-            columns = factorise_columns(*hessian, Grouping(math.gcd(len(hessian.sums), _USUAL_GROUP)))
+            columns = factorise_columns(*hessian, Grouping(math.gcd(len(hessian.sums), USUAL_SUB_BLOCK)))
             share = columns.share_left * (rows.share_left if rows else 1)
             self._store[f"left/{name}"] = np.array(share)
 
