@@ -165,18 +165,19 @@ def matmul_flops(threads):
     print(max(rates))
 
 
-def int16_rates():
-    """Prints the rates of best effort's int16 matmul and of numpy's in float32, on one thread."""
+def integer_rates():
+    """Prints the rates of our int16 and int8 matmuls and of numpy's in float32, on one thread."""
     import torch
     from threadpoolctl import threadpool_limits
 
-    from ggufkit.engine import int16
+    from ggufkit.engine import integers
 
     torch.set_num_threads(1)
     x, weight = torch.randn(512, 2048), torch.randn(2048, 2048)
-    packed = int16.Int16Matrix.of(weight)
+    packed = [integers.IntegerMatrix.of(weight, kind) for kind in (torch.int16, torch.int8)]
+    ours = [lambda matrix=matrix: integers.matmul(x, matrix) for matrix in packed]
     with threadpool_limits(1):
-        for work in (lambda: int16.matmul(x, packed), lambda: x.numpy() @ weight.numpy().T):
+        for work in (*ours, lambda: x.numpy() @ weight.numpy().T):
             print(2 * len(x) * weight.numel() / statistics.median(timeit.repeat(work, number=1, repeat=9)))
 
 

@@ -148,15 +148,16 @@ def imatrix(space):
     )
 
 
-def int16(space):
-    ours, theirs = map(float, python("-m", "benchmarks.inputs", "int16_rates").split())
-    row(
-        "the int16 matmul, 512 × 2048 × 2048 on one thread",
-        f"{ours / 1e9:.0f} GOPS",
-        f"numpy in float32: {theirs / 1e9:.0f} GFLOPS",
-        f"{ours / theirs:.1f}× the speed",
-        "",
-    )
+def integers(space):
+    *ours, theirs = map(float, python("-m", "benchmarks.inputs", "integer_rates").split())
+    for kind, rate in zip(("int16", "int8"), ours, strict=True):
+        row(
+            f"the {kind} matmul, 512 × 2048 × 2048 on one thread",
+            f"{rate / 1e9:.0f} GOPS",
+            f"numpy in float32: {theirs / 1e9:.0f} GFLOPS",
+            f"{rate / theirs:.1f}× the speed",
+            "",
+        )
 
 
 def inspect(space):
@@ -185,7 +186,7 @@ def help_screen(space):
     )
 
 
-_JOBS = quantize, codebooks, many_types, convert, imatrix, int16, inspect, help_screen, vocabulary, experts
+_JOBS = quantize, codebooks, many_types, convert, imatrix, integers, inspect, help_screen, vocabulary, experts
 JOBS = {job.__name__: job for job in _JOBS}
 
 if __name__ == "__main__":

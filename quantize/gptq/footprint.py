@@ -69,7 +69,7 @@ def backward_footprints(network: Network, chunks: Chunks, device: Device, hessia
 
     def step_bytes(step: Sequence[TensorInfo]) -> int:
         largest = max(tensor.weight_count // network.experts(tensor.name) for tensor in step)
-        # A float32 matrix is its own transpose, and an int16 one takes as much with its transpose.
+        # A float32 matrix is its own transpose, and an int16 one takes less with its transpose in int8.
         # Other types get a copy, in int8 or in float32.
         copy = 1 if device.has_int8 else FLOAT * (size != FLOAT)
         weights = _weights(step) * (size + copy) + FLOAT * largest * device.has_int8
@@ -112,6 +112,8 @@ def gptq_footprint(network: Network, chunks: Chunks, device: Device, file_size: 
     stages, outside = [stage for stage in network.layer_stages if stage.groups], _outside_layers(network)
     residual = {stage.groups[-1][0] for stage in stages if stage.step.residual}
 
+    int8_copy = 1 if device.has_int8 else device.uses_our_kernels / FLOAT  # torch's is made through float32
+
     def error_rows(t: TensorInfo) -> int:
         if network.roles[t.name].is_stack:
             return 0
@@ -125,7 +127,7 @@ def gptq_footprint(network: Network, chunks: Chunks, device: Device, file_size: 
         # Tokens wait for each sum, and one sum's are copied for its matmul.
         waiting = min(experts * min(TOKENS_AT_ONCE, 2 * columns) + tokens * used, all_tokens * used)
         waiting += _unsummed(columns, tokens) + _WAITING_RESULTS * tokens * used
-        return sums(t) + waiting * (columns + error_rows(t)) + t.weight_count // experts * device.has_int8
+        return sums(t) + waiting * (columns + error_rows(t)) + int(t.weight_count // experts * int8_copy)
 
     def rounding(t: TensorInfo, sharing: int) -> int:
         # Matrices with one input have a factor and a Hessian for each of their types' four groupings.
@@ -134,7 +136,9 @@ def gptq_footprint(network: Network, chunks: Chunks, device: Device, file_size: 
         return sums(t) + factors + _BLOCK_COPIES * block * t.row_length
 
     def step_bytes(stage: Stage) -> int:
-        weights = 2 * sum(t.weight_count * matrix_type(network, t, device).itemsize for t in stage.matrices)
+        weights = 2 * sum(
+            t.weight_count * matrix_type(network, t, device, 16).itemsize for t in stage.matrices
+        )
         tensors = network.model.tensors
         rounded = max(rounding(tensors[name], len(group)) for group in stage.groups for name in group)
         return max(weights + FLOAT * max(map(summing, stage.matrices)), FLOAT * rounded)

@@ -51,9 +51,9 @@ class LayerInputs:
     ) -> None:
         self._network, self._machine, self._pool, self._activations = network, machine, pool, activations
         self._batches = make_batches(network, chunks, machine)
-        self.weights = Weights(network, machine.device, low_precision=True)  # the quantized model's
+        self.weights = Weights(network, machine.device, bits=16)  # the quantized model's
         self._weights = {
-            _REFERENCE: Weights(network, machine.device, low_precision=True),
+            _REFERENCE: Weights(network, machine.device, bits=16),
             _QUANTIZED: self.weights,
         }
         self._reference_has_advanced = False
@@ -75,9 +75,7 @@ class LayerInputs:
             x, _, after = self._input_of(name, _REFERENCE, stage, index, reference, finish=is_last)
             error = x - y
             if is_residual:
-                weights = self._weights[_REFERENCE]
-                matrix = weights.derived(name, lambda: LowPrecision.of(weights.matrix(name), device))
-                error = LowPrecision.of(error, device).matmul(matrix)
+                error = LowPrecision.of(error, device).matmul(self._weights[_REFERENCE].low_precision(name))
                 error += tokens.unpad(reference[HIDDEN] - quantized[HIDDEN]) / stage.hparams.residual_scale
                 self._activations.put(f"input {index}", {HIDDEN: y.bfloat16()})
             factors = clipping(norms(error, device), _LONGEST).minimum(clipping(norms(y, device), _LONGEST))

@@ -165,8 +165,8 @@ def test_generation_with_a_cache_gives_the_logits_of_transformers(case):
     indirect=["case"],
 )
 def test_a_gpu_gives_the_statistics_of_the_cpu(network, insert_gpu, float64, monkeypatch):
-    for kind in ("bfloat16", "int8", "int16"):  # so that both multiply in float32
-        monkeypatch.setattr(cpu, f"has_fast_{kind}", lambda: False)
+    for ability in ("has_fast_bfloat16", "has_fast_int8", "prefers_our_kernels"):  # so both use float32
+        monkeypatch.setattr(cpu, ability, lambda: False)
     insert_gpu(float64=float64)
     machine = Machine(1, open_device("cuda", QUIET))
     on_gpu, on_cpu = (

@@ -96,9 +96,7 @@ class _Differentiated(Matmuls):
             self._record(name, expert or 0, inputs, inputs, tokens, gradient)
             if self._exact:
                 return device.matmul(gradient, weights.transposed(name, expert))
-            transposed = weights.derived(
-                (name, expert), lambda: LowPrecision.of(weights.transposed(name, expert), device)
-            )
+            transposed = weights.low_precision(name, expert, transposed=True)
             return LowPrecision.of(gradient, device).matmul(transposed)
 
         def forward(x: Tensor) -> Tensor:
@@ -171,7 +169,7 @@ class Backward:
         self._network, self._machine, self._pool, self._store = network, machine, pool, store
         self._batches = make_batches(network, chunks, machine)
         self._activations = ActivationStore(store, machine.device)
-        self._weights = Weights(network, machine.device, low_precision=True)
+        self._weights = Weights(network, machine.device, bits=16)
         self._is_pooled = network.model.purpose in (*POOLED, "projector")
 
     @property
@@ -187,7 +185,7 @@ class Backward:
         network, activations, chunks = self._network, self._activations, sum(map(len, self._batches))
         stages = network.stages
         advance = start_task(chunks * (len(network.layer_stages) + _BACKWARD_COST * len(stages)))
-        runner = Runner(network, self._machine, low_precision=True)
+        runner = Runner(network, self._machine, bits=16)
         runner.run(self._batches, activations, None, advance, self._keep_inputs)
         advance(_BACKWARD_COST * chunks * max(activations.steps_done("backward") - 1, 0))
         for turn in activations.steps_left("backward", len(stages) + 1):

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ggufkit.engine import int16
+from ggufkit.engine import integers
 
 
 @cache
@@ -31,15 +31,15 @@ def has_fast_int8() -> bool:
     return has_kernels and _processor_has("avx512_vnni")
 
 
-def has_fast_int16() -> bool:
-    """With AVX2 alone, our int16 matmul is the fastest. AVX-512 does as many products in float32."""
+def prefers_our_kernels() -> bool:
+    """With AVX2 alone, our integer matmuls are the fastest. AVX-512 does as many products in float32."""
     return torch.backends.cpu.get_cpu_capability() == "AVX2" and not (has_fast_bfloat16() or has_fast_int8())
 
 
-def matmul(x: Tensor, weight: int16.Matrix) -> Tensor:
+def matmul(x: Tensor, weight: integers.Matrix) -> Tensor:
     """x · weightᵀ as float32, computed in the weight's type."""
-    if isinstance(weight, int16.Int16Matrix):
-        return int16.matmul(x, weight)
+    if isinstance(weight, integers.IntegerMatrix):
+        return integers.matmul(x, weight)
     if weight.dtype == torch.bfloat16:
         return torch.nn.functional.linear(x.bfloat16(), weight).float()
     if _processor_has("AuthenticAMD"):  # torch's MKL holds back there, and numpy's OpenBLAS does not

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
 from enum import StrEnum
 from functools import partial
-from typing import Protocol
+from typing import Literal, Protocol
 from weakref import WeakSet
 
 import numpy as np
@@ -14,13 +14,16 @@ import torch
 from torch import Tensor
 
 from ggufkit.engine import cpu
-from ggufkit.engine.int16 import Matrix
+from ggufkit.engine.integers import Matrix
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.threads import Job, Result, in_order
 
 _OUT_OF_MEMORY = re.compile("out of memory|_ALLOC_FAILED")  # MPS and cuBLAS have no class of their own for it
-_SMALL_MATRIX = 1 << 18  # values, up to which int16 saves less time than starting Numba takes
+_SMALL_MATRIX = 1 << 18  # values, up to which integers save less time than starting Numba takes
+
+# How precise a pass must be: for a result, for the difference between two models, or for statistics alone.
+Bits = Literal[32, 16, 8]
 
 
 class Resident(StrEnum):
@@ -58,12 +61,16 @@ class Device:
         return cpu.has_fast_int8()
 
     @property
-    def has_int16(self) -> bool:
-        return cpu.has_fast_int16()
+    def uses_our_kernels(self) -> bool:
+        return cpu.prefers_our_kernels()
 
-    def matrix_type(self, values: int) -> torch.dtype:
-        """`low_precision`, or int16 where that is faster for a matrix of so many values."""
-        return torch.int16 if values > _SMALL_MATRIX and self.has_int16 else self.low_precision
+    def matrix_type(self, values: int, bits: Bits) -> torch.dtype:
+        """The fastest type that is precise enough, for a matrix of so many values."""
+        if bits == 32:
+            return torch.float32
+        if values > _SMALL_MATRIX and self.uses_our_kernels:
+            return torch.int16 if bits == 16 else torch.int8
+        return self.low_precision
 
     def matmul(self, x: Tensor, weight: Matrix) -> Tensor:
         """x · weightᵀ as float32, computed in the weight's type."""
@@ -126,7 +133,7 @@ class Gpu(Device):
         return False
 
     @property
-    def has_int16(self) -> bool:
+    def uses_our_kernels(self) -> bool:
         return False
 
     def matmul(self, x: Tensor, weight: Matrix) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 
 from ggufkit.engine.batch import Chunks, batched
 from ggufkit.engine.delta_rule import BLOCK
-from ggufkit.engine.device import CPU, Device
+from ggufkit.engine.device import CPU, Bits, Device
 from ggufkit.engine.machine import Machine
 from ggufkit.engine.network import Network, Role
 from ggufkit.format.model import TensorInfo
@@ -18,7 +18,8 @@ _BATCHES_IN_VRAM = 32  # a backward pass holds about four, and other programs ma
 _USEFUL_EXPERT_BYTES = 1 << 30  # a CPU gains little from holding more experts than this at once
 _LIBRARY_BUFFERS = 24 << 20  # for each thread that multiplies
 _SHARE_OF_TIME_IN_MATMULS = 0.85
-_INT16_SPEED = 1.4  # of a pass, over one in float32. Timing it would mean starting Numba
+# Of a pass, over one in float32. Timing them would mean starting Numba.
+_INTEGER_SPEEDS = {torch.int16: 1.4, torch.int8: 2.2}
 _COMPONENTS = 80  # at most, of one input
 _STATES_OF_A_SEQUENCE = 5  # a scan's old and new state, their two terms, and one block's decays
 _STATES_OF_A_BLOCK = 2  # kept for a backward pass: the state that it starts from, and its decays
@@ -29,9 +30,8 @@ def outputs_per_token(network: Network, matrices: Iterable[TensorInfo]) -> float
     return sum(t.row_count / network.experts(t.name) * network.experts_used(t.name) for t in matrices)
 
 
-def matrix_type(network: Network, tensor: TensorInfo, device: Device) -> torch.dtype:
-    """In a pass of low precision."""
-    return device.matrix_type(tensor.weight_count // network.experts(tensor.name))
+def matrix_type(network: Network, tensor: TensorInfo, device: Device, bits: Bits) -> torch.dtype:
+    return device.matrix_type(tensor.weight_count // network.experts(tensor.name), bits)
 
 
 def hidden_state_bytes(network: Network, chunks: Chunks) -> int:
@@ -137,15 +137,13 @@ def forward_footprint(
     )
 
 
-def estimate_seconds(
-    network: Network, chunks: Chunks, machine: Machine, low_precision: bool = False
-) -> float:
+def estimate_seconds(network: Network, chunks: Chunks, machine: Machine, bits: Bits = 32) -> float:
     def cost(t: TensorInfo) -> float:
-        is_int16 = low_precision and matrix_type(network, t, machine.device) == torch.int16
-        return t.row_length * outputs_per_token(network, [t]) / (_INT16_SPEED if is_int16 else 1)
+        speed = _INTEGER_SPEEDS.get(matrix_type(network, t, machine.device, bits), 1)
+        return t.row_length * outputs_per_token(network, [t]) / speed
 
     weights = sum(map(cost, network.layer_matrices.values()))
     attention = 2 * len(network.layers) * network.hparams.q_dim
     operations = sum(2 * len(chunk) * (weights + attention * len(chunk)) for chunk in chunks)
     operations /= sum(bool(stack.embed) for stack in network.graph.stacks)  # a token is in one of those
-    return operations / (machine.flops(low_precision) * _SHARE_OF_TIME_IN_MATMULS)
+    return operations / (machine.flops(low_precision=bits < 32) * _SHARE_OF_TIME_IN_MATMULS)

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from ggufkit.engine.device import Device
-from ggufkit.engine.int16 import Int16Matrix, Matrix
+from ggufkit.engine.integers import IntegerMatrix, Matrix
 
 
 @dataclass(frozen=True)
 class LowPrecision:
-    """A matrix in int8 with a scale for each row, or else in int16 or float32.
+    """A matrix in int8, with a scale for each row or each block of it, or else in float32.
 
     Rounding a row of n values to int8 adds at most n / 190,000 of noise to its energy, which is far below
     the sampling noise of a calibration text.
@@ -24,8 +24,8 @@ class LowPrecision:
 
     @classmethod
     def of(cls, matrix: Matrix, device: Device) -> Self:
-        if isinstance(matrix, Int16Matrix) or device.matrix_type(matrix.numel()) == torch.int16:
-            return cls(_in_int16(matrix), None, device)
+        if isinstance(matrix, IntegerMatrix) or device.matrix_type(matrix.numel(), 8) == torch.int8:
+            return cls(_packed(matrix), None, device)
         if not device.has_int8:
             return cls(matrix.float(), None, device)
         peaks = torch.maximum(matrix.amax(dim=1), -matrix.amin(dim=1)).float().clamp_(min=1e-30)
@@ -33,8 +33,8 @@ class LowPrecision:
 
     def matmul(self, other: "LowPrecision") -> Tensor:
         """self · otherᵀ as float32."""
-        if isinstance(self.values, Int16Matrix) or isinstance(other.values, Int16Matrix):
-            return _in_int16(self.values).matmul(_in_int16(other.values))
+        if isinstance(self.values, IntegerMatrix) or isinstance(other.values, IntegerMatrix):
+            return _packed(self.values).matmul(_packed(other.values))
         if self.scales is None or other.scales is None:
             return self.device.matmul(self.values, other.values)
         if 1 in (*self.values.shape, len(other.values)):  # torch's int8 matmul misreads such strides
@@ -44,5 +44,5 @@ class LowPrecision:
         return product.mul_(other.scales).mul_(self.scales[:, None])
 
 
-def _in_int16(matrix: Matrix) -> Int16Matrix:
-    return matrix if isinstance(matrix, Int16Matrix) else Int16Matrix.of(matrix)
+def _packed(matrix: Matrix) -> IntegerMatrix:
+    return matrix if isinstance(matrix, IntegerMatrix) else IntegerMatrix.of(matrix, torch.int8)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ggufkit.engine.activations import HIDDEN, ActivationStore
 from ggufkit.engine.batch import Batch, Chunks, Tokens, batched
-from ggufkit.engine.device import CPU
+from ggufkit.engine.device import CPU, Bits
 from ggufkit.engine.footprint import batch_tokens
 from ggufkit.engine.machine import Machine
 from ggufkit.engine.matmuls import Matmuls
@@ -52,10 +52,10 @@ def run_head(network: Network, hidden: Tensor, matmuls: Matmuls, stage: Stage | 
 
 
 class Runner:
-    def __init__(self, network: Network, machine: Machine, low_precision: bool = False) -> None:
+    def __init__(self, network: Network, machine: Machine, bits: Bits = 32) -> None:
         self._network = network
         self._machine = machine
-        self._weights = Weights(network, machine.device, low_precision, machine.weight_room)
+        self._weights = Weights(network, machine.device, bits, machine.weight_room)
 
     def final_states(
         self,

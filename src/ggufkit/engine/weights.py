@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from ggufkit.engine.device import CPU, Device, Resident
-from ggufkit.engine.int16 import Int16Matrix, Matrix
+from ggufkit.engine.device import CPU, Bits, Device, Resident
+from ggufkit.engine.integers import IntegerMatrix, Matrix
+from ggufkit.engine.low_precision import LowPrecision
 from ggufkit.engine.network import Network, Role, Stage
 from ggufkit.format.model import Tensor, TensorType, decode
 from ggufkit.format.views import reordered_rows
@@ -37,9 +38,9 @@ def load(tensor: Tensor, kind: torch.dtype = torch.float32) -> torch.Tensor:
     return whole
 
 
-def _load_int16(tensor: Tensor, transposed: bool = False) -> Int16Matrix:
+def _load_integers(tensor: Tensor, kind: torch.dtype, transposed: bool = False) -> IntegerMatrix:
     shape = tensor.row_count, tensor.row_length
-    return Int16Matrix.read(shape, lambda start, stop: load(tensor.rows(start, stop)), transposed)
+    return IntegerMatrix.read(shape, lambda start, stop: load(tensor.rows(start, stop)), kind, transposed)
 
 
 def _part(tensor: Tensor, expert: int | None) -> Tensor:
@@ -49,17 +50,15 @@ def _part(tensor: Tensor, expert: int | None) -> Tensor:
 class Weights:
     """Loads each tensor on first use, for all workers, and keeps it until `release`.
 
-    Everything is float32, unless `low_precision` lets matrices take the device's faster type. Those that
+    Everything is float32, unless fewer `bits` let matrices take a faster type. Those that
     are not on a GPU take at most `room` bytes, and any more are read again for each use.
     """
 
-    def __init__(
-        self, network: Network, device: Device, low_precision: bool = False, room: float = math.inf
-    ) -> None:
+    def __init__(self, network: Network, device: Device, bits: Bits = 32, room: float = math.inf) -> None:
         self.device = device
         self._network = network
         self._tensors = dict(network.model.tensors)
-        self._low_precision = low_precision
+        self._bits: Bits = bits
         self._room = room
         self._locks: dict[Hashable, threading.Lock] = {}
         self._small: dict[str, torch.Tensor] = {}
@@ -98,15 +97,28 @@ class Weights:
         return self._uploaded(found)
 
     def transposed(self, name: str, expert: int | None = None) -> Matrix:
-        """A view, or in int16 a second copy."""
+        """A view, or in integers a second copy."""
         if isinstance(matrix := self.matrix(name, expert), torch.Tensor):
             return matrix.T
         part = _part(self._tensor(name), expert)
-        return self.derived(("transposed", name, expert), lambda: _load_int16(part, transposed=True))
+        return self.derived(("transposed", name, expert), lambda: _load_integers(part, matrix.dtype, True))
+
+    def low_precision(self, name: str, expert: int | None = None, transposed: bool = False) -> LowPrecision:
+        """A copy for products that only feed statistics."""
+        part = _part(self._tensor(name), expert)
+
+        def make() -> LowPrecision:
+            if self.device.matrix_type(part.weight_count, 8) == torch.int8:
+                return LowPrecision.of(_load_integers(part, torch.int8, transposed), self.device)
+            return LowPrecision.of(
+                (self.transposed if transposed else self.matrix)(name, expert), self.device
+            )
+
+        return self.derived(("low precision", name, expert, transposed), make)
 
     def matrix_bytes(self, name: str) -> int:
         count = self._tensor(name).weight_count // self._network.experts(name)
-        return count * self._matrix_type(count).itemsize
+        return count * self.device.matrix_type(count, self._bits).itemsize
 
     def bytes_of(self, stages: Iterable[Stage]) -> int:
         names = (tensor.name for stage in stages for tensor in stage.matrices)
@@ -173,13 +185,10 @@ class Weights:
     def _lock(self, key: Hashable) -> threading.Lock:
         return self._locks.setdefault(key, threading.Lock())
 
-    def _matrix_type(self, weight_count: int) -> torch.dtype:
-        return self.device.matrix_type(weight_count) if self._low_precision else torch.float32
-
     def _read(self, tensor: Tensor, expert: int | None) -> Matrix:
         part = _part(tensor, expert)
-        kind = self._matrix_type(part.weight_count)
-        return _load_int16(part) if kind == torch.int16 else load(part, kind)
+        kind = self.device.matrix_type(part.weight_count, self._bits)
+        return load(part, kind) if kind.is_floating_point else _load_integers(part, kind)
 
     def _uploaded(self, matrix: Matrix) -> Matrix:
         return self.device.upload(matrix) if isinstance(matrix, torch.Tensor) else matrix

@@ -1,1 +1,1 @@
-"""The Numba code of the int16 matmul. Its modules all import Numba."""
+"""The Numba code of the integer matmuls. Its modules all import Numba."""

@@ -1,6 +1,6 @@
-"""The vector instructions of the int16 matmul, which LLVM would not find from plain loops.
+"""The vector instructions of the integer matmuls, which LLVM would not find from plain loops.
 
-Values come in pairs: an int32 holds the int16 values of two neighbouring columns.
+An int32 holds the int16 values of two neighbouring columns, or the int8 values of four.
 """
 
 from typing import Any
@@ -16,7 +16,7 @@ from ggufkit.simd.lanes import lanes_type
 _WIDTH = 8  # of an AVX2 register, in int32 or float32 values
 _INT = ir.IntType(32)
 _PAIRS, _SHORTS = ir.VectorType(_INT, _WIDTH), ir.VectorType(ir.IntType(16), 2 * _WIDTH)
-_FLOATS = ir.VectorType(ir.FloatType(), _WIDTH)
+_BYTES, _FLOATS = ir.VectorType(ir.IntType(8), 4 * _WIDTH), ir.VectorType(ir.FloatType(), _WIDTH)
 _INTERLEAVED = 0, 8, 1, 9, 4, 12, 5, 13  # as vunpcklps takes them from two registers
 
 
@@ -39,46 +39,73 @@ def _load(builder: Any, start: Any, offset: Any, kind: Any) -> Any:
     return builder.load(_at(builder, start, offset, kind), align=4, typ=kind)
 
 
-def _dot_pairs(context: Any, builder: Any, a: Any, b: Any) -> Any:
-    """vpmaddwd. The second form is for a Numba that was told to compile for another processor."""
-    a, b = builder.bitcast(a, _SHORTS), builder.bitcast(b, _SHORTS)
+def _dot_pairs(context: Any, builder: Any, a: Any, b: Any, in_int8: bool) -> Any:
+    """vpmaddwd, or vpmaddubsw, whose first side is unsigned.
+
+    The second form is for a Numba that was told to compile for another processor.
+    """
+    narrow, wide, name = (_BYTES, _SHORTS, "pmadd.ub.sw") if in_int8 else (_SHORTS, _PAIRS, "pmadd.wd")
+    a, b = builder.bitcast(a, narrow), builder.bitcast(b, narrow)
     if "+avx2" in context.codegen().magic_tuple()[-1]:
-        kind = ir.FunctionType(_PAIRS, [_SHORTS, _SHORTS])
+        kind = ir.FunctionType(wide, [narrow, narrow])
         return builder.call(
-            cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx2.pmadd.wd"), [a, b]
+            cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.avx2.{name}"), [a, b]
         )
-    products = builder.mul(*(builder.sext(x, ir.VectorType(_INT, 2 * _WIDTH)) for x in (a, b)))
-    return builder.add(*(_shuffle(builder, products, products, range(n, 2 * _WIDTH, 2)) for n in (0, 1)))
+    both = ir.VectorType(wide.element, narrow.count)
+    products = builder.mul((builder.zext if in_int8 else builder.sext)(a, both), builder.sext(b, both))
+    return builder.add(*(_shuffle(builder, products, products, range(n, narrow.count, 2)) for n in (0, 1)))
 
 
-def dot_rows(rows: int) -> Any:
-    """A function that gives the dot products of so many rows of one panel with all rows of another."""
+def dot_rows(rows: int, in_int8: bool) -> Any:
+    """A function that gives the dot products of so many rows of one panel with all rows of another.
+
+    In int8 each has two sums in int16, which begin at its start. They may wrap around on the way.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        left, right = (_start(context, builder, signature, values, argument) for argument in (0, 2))
-        sums = [[cgutils.alloca_once_value(builder, _PAIRS(None)) for _ in range(2)] for _ in range(rows)]
-        with cgutils.for_range(builder, values[4]) as loop:
+        left, right, starts = (
+            _start(context, builder, signature, values, argument) for argument in (0, 2, 4)
+        )
+        first = [_load(builder, starts, at, _SHORTS) if in_int8 else _PAIRS(None) for at in (0, _WIDTH)]
+        sums = [[cgutils.alloca_once_value(builder, start) for start in first] for _ in range(rows)]
+        with cgutils.for_range(builder, values[6]) as loop:
             offset = builder.mul(loop.index, cgutils.intp_t(LANES))
             ours, theirs = builder.gep(left, [offset]), builder.gep(right, [offset])
-            halves = [_load(builder, theirs, first, _PAIRS) for first in (0, _WIDTH)]
+            halves = [_load(builder, theirs, at, _PAIRS) for at in (0, _WIDTH)]
             for row in range(rows):
-                pair = builder.insert_element(_PAIRS(ir.Undefined), _load(builder, ours, row, _INT), _INT(0))
-                pair = _shuffle(builder, pair, pair, [0] * _WIDTH)
+                word = builder.insert_element(_PAIRS(ir.Undefined), _load(builder, ours, row, _INT), _INT(0))
+                word = _shuffle(builder, word, word, [0] * _WIDTH)
                 for total, half in zip(sums[row], halves, strict=True):
-                    product = _dot_pairs(context, builder, pair, half)
+                    product = _dot_pairs(context, builder, word, half, in_int8)
                     builder.store(builder.add(builder.load(total), product), total)
-        floats = [[builder.sitofp(builder.load(total), _FLOATS) for total in row] for row in sums]
-        joined = [_shuffle(builder, low, high, range(LANES)) for low, high in floats]
+
+        def finished(total: Any) -> Any:
+            total = builder.load(total)
+            if in_int8:
+                total = _dot_pairs(context, builder, total, _SHORTS([1] * _SHORTS.count), False)
+            return builder.sitofp(total, _FLOATS)
+
+        joined = [_shuffle(builder, finished(low), finished(high), range(LANES)) for low, high in sums]
         return context.make_tuple(builder, signature.return_type, joined)
 
-    def typer(typing: Any, left: Any, left_index: Any, right: Any, right_index: Any, pairs: Any) -> Any:
-        return types.UniTuple(lanes_type, rows)(left, types.intp, right, types.intp, types.intp), generate
+    def typer(
+        typing: Any,
+        left: Any,
+        left_at: Any,
+        right: Any,
+        right_at: Any,
+        starts: Any,
+        start_at: Any,
+        words: Any,
+    ) -> Any:
+        index = types.intp
+        return types.UniTuple(lanes_type, rows)(left, index, right, index, starts, index, index), generate
 
     return intrinsic(typer)
 
 
 def _type_store_pairs(typing: Any, array: Any, index: Any, first: Any, second: Any) -> Any:
-    """Rounds two vectors to int16, and puts them as 16 pairs at flat position `index` of an int32 array."""
+    """Rounds two vectors, and puts pairs of their low 16 bits at flat position `index` of an int32 array."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         # Adding 1.5 × 2²³ leaves the nearest integer in the low bits, and unlike a cast is defined for NaN.

@@ -44,7 +44,7 @@ def schedule_run(
 def _seconds(run: Passes, baselines: Sequence[FilePlan | None], machine: Machine) -> float:
     def passes_over(chunks: Chunks, cost: tuple[float, float]) -> float:
         one = partial(estimate_seconds, run.data.network, chunks, machine)
-        return cost[0] * one() + cost[1] * one(low_precision=True)
+        return cost[0] * one() + cost[1] * one(bits=16)
 
     seconds = passes_over(run.sample, _BACKWARD_COST) + run.held_out.seconds(baselines, machine)
     if run.uses_gptq:

@@ -1,6 +1,6 @@
-"""Matmuls in int16, of which AVX2 does twice as many products at once as of float32.
+"""Matmuls in int16 or int8, of which AVX2 does two or four times as many products at once as of float32.
 
-Each row has a scale for each block of columns. A block's products are summed exactly, in int32, and the
+Each row has a scale for each block of columns. A block's products are summed exactly, in integers, and the
 blocks in float32 and in order. So a row's result depends neither on other rows nor on the threads.
 """
 
@@ -27,25 +27,29 @@ _LEAST_SHARE = 1 << 24  # products that are worth waking a thread for
 
 
 @dataclass(frozen=True)
-class Int16Matrix:
+class IntegerMatrix:
     """In panels of 16 rows, in the order that the kernel reads them. It can be either side of a matmul."""
 
     shape: tuple[int, int]
-    values: NDArray[np.int32]  # [blocks, panels, pairs of columns, rows of a panel]
+    dtype: torch.dtype
+    values: NDArray[np.int32]  # [blocks, panels, words of two or four columns, rows of a panel]
     scales: Floats  # [blocks × panels × rows of a panel]
+    starts: NDArray[np.int32]  # in int8, the same: what cancels the offset that makes the other side unsigned
 
     @classmethod
-    def of(cls, matrix: Tensor) -> Self:
+    def of(cls, matrix: Tensor, dtype: torch.dtype) -> Self:
         """A transposed view or a slice is read in place."""
-        packed = cls._empty(*matrix.shape)
+        packed = cls._empty(matrix.shape[0], matrix.shape[1], dtype)
         packed._fill(matrix, 0, 0)
         return packed
 
     @classmethod
-    def read(cls, shape: tuple[int, int], rows: Callable[[int, int], Tensor], transposed: bool) -> Self:
+    def read(
+        cls, shape: tuple[int, int], rows: Callable[[int, int], Tensor], dtype: torch.dtype, transposed: bool
+    ) -> Self:
         """From `rows(start, stop)` of a matrix of that shape, which is never whole in float32."""
-        packed = cls._empty(*(shape[::-1] if transposed else shape))
-        unit = 2 * packed.values.shape[2] if transposed else LANES
+        packed = cls._empty(*(shape[::-1] if transposed else shape), dtype)
+        unit = packed._block_length if transposed else LANES
         step = unit * max(1, _PIECE_WEIGHTS // (unit * shape[1]))
         for start in range(0, shape[0], step):
             piece = rows(start, min(start + step, shape[0]))
@@ -57,29 +61,38 @@ class Int16Matrix:
 
     @property
     def nbytes(self) -> int:
-        return self.values.nbytes + self.scales.nbytes
+        return self.values.nbytes + self.scales.nbytes + self.starts.nbytes
 
-    def matmul(self, other: "Int16Matrix") -> Tensor:
+    def matmul(self, other: "IntegerMatrix") -> Tensor:
         """self · otherᵀ as float32. A NaN or an infinity makes NaN of all that its row is part of."""
-        from ggufkit.engine.kernels.product import multiply  # imports Numba
+        from ggufkit.engine.kernels.packing import LARGEST_INT8  # imports Numba
+        from ggufkit.engine.kernels.product import multiply
 
+        assert self.dtype == other.dtype
         if self.shape[1] != other.shape[1]:
             raise ValueError(f"Rows of {self.shape[1]} and {other.shape[1]} values cannot be multiplied.")
-        panels = other.values.shape[1]
-        out = _aligned((self.values.shape[1] * LANES, panels * LANES), np.float32)
+        panels, left = other.values.shape[1], self.values
+        if self.dtype == torch.int8:
+            left = (left.view(np.uint8) + np.uint8(LARGEST_INT8)).view(np.int32)
+        out = _aligned((left.shape[1] * LANES, panels * LANES), np.float32)
 
         def work(first: int, stop: int) -> None:
-            multiply(self.values, self.scales, other.values, other.scales, first, stop, out)
+            multiply(left, self.scales, other.values, other.scales, other.starts, first, stop, out)
 
         _in_shares(work, panels, out.size * self.shape[1] // _LEAST_SHARE)
         return torch.from_numpy(out[: self.shape[0], : other.shape[0]]).contiguous()
 
     @classmethod
-    def _empty(cls, rows: int, columns: int) -> Self:
+    def _empty(cls, rows: int, columns: int, dtype: torch.dtype) -> Self:
         blocks, panels = math.ceil(columns / _LONGEST_BLOCK), math.ceil(rows / LANES)
-        pairs = math.ceil(columns / (blocks * LANES)) * LANES // 2
-        values = _aligned((blocks, panels, pairs, LANES), np.int32)
-        return cls((rows, columns), values, np.empty(blocks * panels * LANES, np.float32))
+        words = math.ceil(columns / (blocks * LANES)) * LANES * dtype.itemsize // 4
+        values, count = _aligned((blocks, panels, words, LANES), np.int32), blocks * panels * LANES
+        starts = np.empty(count * (dtype == torch.int8), np.int32)
+        return cls((rows, columns), dtype, values, np.empty(count, np.float32), starts)
+
+    @property
+    def _block_length(self) -> int:
+        return 4 * int(self.values.shape[2]) // self.dtype.itemsize
 
     def _fill(self, part: Tensor, panel: int, block: int) -> None:
         from ggufkit.engine.kernels.packing import pack  # imports Numba
@@ -88,18 +101,20 @@ class Int16Matrix:
             return
         part = part.detach().float()
         part = part if 1 in part.stride() else part.contiguous()
-        (rows, columns), strides = part.shape, part.stride()
-        flat = part.as_strided([(rows - 1) * strides[0] + (columns - 1) * strides[1] + 1], [1]).numpy()
-        tile = _aligned((2 * self.values.shape[2] * LANES,), np.float32)
-        pack(flat, (rows, columns), (strides[0], strides[1]), (panel, block), self.values, self.scales, tile)
+        (rows, columns), (down, across) = part.shape, part.stride()
+        flat = part.as_strided([(rows - 1) * down + (columns - 1) * across + 1], [1]).numpy()
+        tile = _aligned((self._block_length * LANES,), np.float32)
+        pack(
+            flat, (rows, columns), (down, across), (panel, block), self.values, self.scales, self.starts, tile
+        )
 
 
-Matrix = Tensor | Int16Matrix
+Matrix = Tensor | IntegerMatrix
 
 
-def matmul(x: Tensor, weight: Int16Matrix) -> Tensor:
+def matmul(x: Tensor, weight: IntegerMatrix) -> Tensor:
     """x · weightᵀ as float32."""
-    return Int16Matrix.of(x).matmul(weight)
+    return IntegerMatrix.of(x, weight.dtype).matmul(weight)
 
 
 def _aligned(shape: tuple[int, ...], kind: type[np.int32 | np.float32]) -> NDArray[Any]:
