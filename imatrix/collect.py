@@ -10,6 +10,7 @@ from torch import Tensor
 from ggufkit.engine.batch import Chunks, Tokens
 from ggufkit.engine.components import ComponentSums, head_of, stored_components
 from ggufkit.engine.device import CPU, Device
+from ggufkit.engine.footprint import IMATRIX_BITS
 from ggufkit.engine.machine import Machine
 from ggufkit.engine.matmuls import Matmuls
 from ggufkit.engine.network import Network
@@ -43,7 +44,7 @@ def collect(
 
     def run(part: Network, chunks: Chunks, work: str) -> Iterator[Tensor]:
         sums = _Sums(part, machine.device, store, with_components)
-        return Runner(part, machine).final_states(chunks, store.part(work), sums, advance)
+        return Runner(part, machine, IMATRIX_BITS).final_states(chunks, store.part(work), sums, advance)
 
     final: Iterable[Tensor] = run(network.without_final_norm if draft else network, chunks, "forward")
     if draft:

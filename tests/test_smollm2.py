@@ -8,6 +8,7 @@ import pytest
 import ggufkit
 from fixtures.checkpoints import mean_divergence, reference_logits
 from fixtures.readers import imatrix_difference
+from ggufkit.engine.cpu import has_fast_bfloat16
 from ggufkit.engine.machine import Machine
 from ggufkit.engine.runner import Runner
 from ggufkit.families import family_of_model
@@ -58,4 +59,5 @@ def test_the_imatrix_is_llama_imatrixs(gguf, llama, f32, text_file):
     command = ["-m", f32, "-f", text_file, "-c", 256, "--chunks", 2, "--no-ppl"]
     llama.run("llama-imatrix", *command, "-o", "theirs.gguf")
     gguf("imatrix", *command, "-o", "ours.gguf")
-    assert imatrix_difference("ours.gguf", "theirs.gguf") < 0.01
+    # In so few tokens, bfloat16's rounding hardly averages out.
+    assert imatrix_difference("ours.gguf", "theirs.gguf") < (0.02 if has_fast_bfloat16() else 0.003)

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from ggufkit.engine.backward import logits_at_once
 from ggufkit.engine.batch import Chunks
 from ggufkit.engine.device import Device
@@ -72,6 +74,8 @@ def backward_footprints(network: Network, chunks: Chunks, device: Device, hessia
         # A float32 matrix is its own transpose, and an int16 one takes less with its transpose in int8.
         # Other types get a copy, in int8 or in float32.
         copy = 1 if device.has_int8 else FLOAT * (size != FLOAT)
+        if any(matrix_type(network, tensor, device, 16) == torch.float32 for tensor in step):
+            copy += FLOAT - size  # small ones
         weights = _weights(step) * (size + copy) + FLOAT * largest * device.has_int8
         inputs = sum(t.row_length * network.experts_used(t.name) for t in step)
         gradients = int(FLOAT * tokens * (outputs_per_token(network, step) + inputs))

@@ -20,7 +20,7 @@ from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.threads import Job, Result, in_order
 
 _OUT_OF_MEMORY = re.compile("out of memory|_ALLOC_FAILED")  # MPS and cuBLAS have no class of their own for it
-_SMALL_MATRIX = 1 << 18  # values, up to which integers save less time than starting Numba takes
+_SMALL_MATRIX = 1 << 18  # values, up to which a narrower type saves less time than it costs
 
 # How precise a pass must be: for a result, for the difference between two models, or for statistics alone.
 Bits = Literal[32, 16, 8]
@@ -66,9 +66,9 @@ class Device:
 
     def matrix_type(self, values: int, bits: Bits) -> torch.dtype:
         """The fastest type that is precise enough, for a matrix of so many values."""
-        if bits == 32:
+        if bits == 32 or (values <= _SMALL_MATRIX and self is CPU):
             return torch.float32
-        if values > _SMALL_MATRIX and self.uses_our_kernels:
+        if self.uses_our_kernels:
             return torch.int16 if bits == 16 else torch.int8
         return self.low_precision
 

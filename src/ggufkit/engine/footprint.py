@@ -13,6 +13,7 @@ from ggufkit.format.model import TensorInfo
 from ggufkit.runtime.budget import Footprint, Library
 
 FLOAT = 4
+IMATRIX_BITS: Bits = 16  # its sums of squares only guide rounding
 _LEAST_BATCH, _LARGEST_BATCH = 512, 2048  # tokens. A CPU's matmuls have their full rate at the first
 _BATCHES_IN_VRAM = 32  # a backward pass holds about four, and other programs may use the GPU too
 _USEFUL_EXPERT_BYTES = 1 << 30  # a CPU gains little from holding more experts than this at once
@@ -112,16 +113,16 @@ def stored_component_bytes(network: Network) -> int:
 
 
 def forward_footprint(
-    network: Network, chunks: Chunks, device: Device, with_components: bool = False
+    network: Network, chunks: Chunks, device: Device, for_imatrix: bool = False
 ) -> Footprint:
-    sizes = {
-        name: FLOAT * t.weight_count // network.experts(name) for name, t in network.layer_matrices.items()
-    }
+    matrices, bits = network.layer_matrices.items(), IMATRIX_BITS if for_imatrix else 32
+    types = {name: matrix_type(network, t, device, bits) for name, t in matrices}
+    sizes = {name: types[name].itemsize * t.weight_count // network.experts(name) for name, t in matrices}
     steps = [[t.name for t in stage.matrices] for stage in network.layer_stages]
     whole = max(sum(sizes[name] * network.experts(name) for name in step) for step in steps)
     with_one_expert = max(sum(sizes[name] for name in step) for step in steps)
     partial_results = int(FLOAT * _held_outputs(network) * sum(map(len, chunks)))
-    samples = component_bytes(network, chunks) * with_components
+    samples = component_bytes(network, chunks) * for_imatrix
     return Footprint(
         fixed=samples,
         each_job=batch_bytes(network, chunks, device) + samples,
@@ -130,10 +131,10 @@ def forward_footprint(
         # The next layer is read while a GPU runs this one.
         most_weights=min(whole, max(with_one_expert, _USEFUL_EXPERT_BYTES)) if device is CPU else 2 * whole,
         disk=2 * hidden_state_bytes(network, chunks)
-        + stored_component_bytes(network) * with_components
+        + stored_component_bytes(network) * for_imatrix
         + partial_results * (whole > _USEFUL_EXPERT_BYTES),
         disk_if_partial=partial_results * (whole <= _USEFUL_EXPERT_BYTES),
-        libraries=(Library.TORCH,),
+        libraries=(Library.TORCH, Library.NUMBA) if torch.int16 in types.values() else (Library.TORCH,),
     )
 
 

@@ -125,7 +125,7 @@ def schedule_collection(
 
     networks, chunks = [data.network, *filter(None, [data.draft])], data.chunks
     forward = [
-        footprint.forward_footprint(network, chunks, scheduler.device, with_components=True)
+        footprint.forward_footprint(network, chunks, scheduler.device, for_imatrix=True)
         for network in networks
     ]
     size = sum(map(footprint.imatrix_bytes, networks))
@@ -135,7 +135,10 @@ def schedule_collection(
         disk += 2 * footprint.hidden_state_bytes(data.draft, chunks)
 
     def seconds(machine: "Machine") -> float:
-        return sum(footprint.estimate_seconds(network, chunks, machine) for network in networks)
+        return sum(
+            footprint.estimate_seconds(network, chunks, machine, footprint.IMATRIX_BITS)
+            for network in networks
+        )
 
     return scheduler.schedule(f"Calibration on {data.description}", passes, seconds, disk, output)
 

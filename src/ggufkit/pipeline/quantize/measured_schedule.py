@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from ggufkit.engine.batch import Chunks
-from ggufkit.engine.footprint import estimate_seconds, forward_footprint, imatrix_bytes
+from ggufkit.engine.footprint import IMATRIX_BITS, estimate_seconds, forward_footprint, imatrix_bytes
 from ggufkit.engine.machine import Machine
 from ggufkit.pipeline.quantize.measuring import Passes
 from ggufkit.pipeline.scheduler import Schedule, Scheduler
@@ -28,7 +28,7 @@ def schedule_run(
     head, layers = backward_footprints(network, run.sample, device, run.needs_hessians)
     later = [gptq_footprint(network, chunks, device, size)] if run.uses_gptq else []
     later += [
-        forward_footprint(network, chunks, device, with_components=True),
+        forward_footprint(network, chunks, device, for_imatrix=True),
         writing_footprint(network.model),
     ]
     checking = run.held_out.footprints(device)
@@ -49,4 +49,4 @@ def _seconds(run: Passes, baselines: Sequence[FilePlan | None], machine: Machine
     seconds = passes_over(run.sample, _BACKWARD_COST) + run.held_out.seconds(baselines, machine)
     if run.uses_gptq:
         return seconds + len(baselines) * passes_over(run.data.chunks, _GPTQ_COST)
-    return seconds + estimate_seconds(run.data.network, run.rest, machine)
+    return seconds + estimate_seconds(run.data.network, run.rest, machine, IMATRIX_BITS)
