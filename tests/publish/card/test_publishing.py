@@ -91,8 +91,9 @@ def test_the_texts_options_suit_the_card_too(gguf, tiny_gguf, scored):
     Path("rows.csv").write_text("q,a\n" + "Where is the café?,It is past the bridge.\n" * 9, "cp1252")
     Path("plain.txt").write_text("The café is past the bridge. " * 9, "cp1252")
     text = ("-f", "rows.csv", "--columns", "prompt=q,completion=a", "--encoding", "cp1252", "-c", 64)
-    batch = gguf("quantize", tiny_gguf, "Q8_0", *text, *scored, *CARD, "-o", "out/", "--json").json
-    assert batch["evaluation"]["datasets"] == [scored[1] if scored else "ggufkit-evaluation-1"]
+    done = gguf("quantize", tiny_gguf, "Q8_0", *text, *scored, *CARD, "-o", "out/", "--json")
+    assert done.json["evaluation"]["datasets"] == [scored[1] if scored else "ggufkit-evaluation-1"]
+    assert ("rows.csv is calibration text too" in done.err) == ("rows.csv" in scored)
 
 
 @pytest.mark.slow

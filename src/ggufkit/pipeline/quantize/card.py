@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from os import PathLike
+from pathlib import Path
 
 from ggufkit.evaluate.comparable import require_scorable
 from ggufkit.evaluate.plot import check_plot
@@ -19,6 +21,7 @@ from ggufkit.publish.card.front_matter import license_file, text_of
 from ggufkit.publish.card.page import model_card
 from ggufkit.publish.ollama.config import hub_files
 from ggufkit.runtime.errors import GgufkitError, UsageError
+from ggufkit.runtime.paths import user_path
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.text import read_bytes
 from ggufkit.sources.hub.address import HUB_ID, parse_address
@@ -39,7 +42,15 @@ def check_text(text: Calibration, calibration: Calibration, reporter: Reporter) 
             raise
         text = replace(text, columns=None)  # only the calibration text need have them
         open_corpus(text, reporter, for_evaluation=True)
+    for path in sorted(_files(text) & _files(calibration)):
+        reporter.warn(f"{path.name} is calibration text too, so the card's scores will be too good.")
     return text
+
+
+def _files(text: Calibration) -> set[Path]:
+    """Not folders or Hub datasets, which may have a split for each use."""
+    paths = (user_path(file) for file in text.files if isinstance(file, str | PathLike))
+    return {path.resolve() for path in paths if path.is_file()}
 
 
 def check_repository(name: str | None) -> str | None:
