@@ -13,13 +13,16 @@ from ggufkit.runtime.threads import in_order
 
 
 class ContentDigest:
-    """`model` is the given one, except that it digests each piece of `weights` weights that is read whole."""
+    """`model` is the given one, except that it digests each piece of `weights` weights that is read whole.
+
+    A model on the Hub is known by its commit, so none of it is read.
+    """
 
     def __init__(self, model: Model, weights: int) -> None:
         self._ranges = {name: list(tensor.row_ranges(weights)) for name, tensor in model.tensors.items()}
         self._seen: dict[tuple[str, int], bytes] = {}
         tensors = {name: self._watched(name, tensor) for name, tensor in model.tensors.items()}
-        self.model = replace(model, tensors=tensors)
+        self.model = model if model.origin else replace(model, tensors=tensors)
 
     def _watched(self, name: str, tensor: Tensor) -> Tensor:
         ranges = self._ranges[name]
@@ -46,6 +49,8 @@ class ContentDigest:
             return self._seen[name, start]
 
         whole = hashlib.sha256(Layout(self.model.metadata, tensors.values()).unsplit.header)
+        if self.model.origin:
+            return hashlib.sha256(whole.digest() + self.model.origin.encode()).digest()
         with ThreadPoolExecutor(threads) as pool:
             whole.update(b"".join(in_order(pool, digest_piece, pieces, ahead=4 * threads)))
         return whole.digest()

@@ -132,6 +132,7 @@ class Tensor(TensorInfo):
 
     read: Callable[[int, int], Bytes] = field(repr=False)
     is_read_whole: bool = field(default=False, kw_only=True)  # its matrices are cached to serve a few rows
+    is_remote: bool = field(default=False, kw_only=True)  # a read may wait for a network
     unfolded: "Tensor | None" = field(default=None, kw_only=True)  # a norm before conversion scaled it
 
     def values(self, start: int = 0, stop: int | None = None) -> Floats:
@@ -174,11 +175,15 @@ def bits_per_weight(tensors: Iterable[TensorInfo]) -> float:
 
 @dataclass(frozen=True)
 class Model:
-    """A GGUF file, a split set or a checkpoint. `files` are those that it was read from."""
+    """A GGUF file, a split set or a checkpoint. `files` are those that it was read from.
+
+    Where weights are read from the Hub, their files are not here, and `origin` names their commit instead.
+    """
 
     metadata: Metadata
     tensors: dict[str, Tensor]
     files: tuple[Path, ...] = ()
+    origin: str = ""
 
     @property
     def architecture(self) -> str:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import lru_cache
 
@@ -14,6 +15,7 @@ from ggufkit.runtime.errors import GgufkitError
 _BAND_BYTES = 32 << 20
 _PIECE_WEIGHTS = 1 << 18  # small enough to be transposed within the processor's cache
 _COMPARED_WEIGHTS = 1 << 22
+_REMOTE_READS = 16  # at once
 _band_lock = threading.RLock()  # one transposed matrix may be made from another
 
 
@@ -85,10 +87,16 @@ def alternate_rows(tensor: Tensor, first: int) -> Tensor:
 def reordered_rows(tensor: Tensor, order: np.ndarray) -> Tensor:
     """Row i is the stored row `order[i]`. Rows that stay neighbours are read together."""
 
+    def read_run(run: np.ndarray) -> Bytes:
+        return tensor.read(int(run[0]), int(run[-1]) + 1)
+
     def read(start: int, stop: int) -> Bytes:
         wanted = order[start:stop]
         runs = np.split(wanted, np.flatnonzero(np.diff(wanted) != 1) + 1)
-        return np.concatenate([tensor.read(int(run[0]), int(run[-1]) + 1) for run in runs])
+        if not tensor.is_remote or len(runs) == 1:
+            return np.concatenate(list(map(read_run, runs)))
+        with ThreadPoolExecutor(_REMOTE_READS) as pool:
+            return np.concatenate(list(pool.map(read_run, runs)))
 
     return replace(tensor, read=read)
 
