@@ -161,9 +161,14 @@ def report_left_out(left_out: Mapping[str, list[Tensor]], reporter: Reporter) ->
 
 
 def map_tensors(
-    family: Family, config: Config, hparams: Hparams, stored: StoredTensors, reporter: Reporter
+    family: Family,
+    config: Config,
+    hparams: Hparams,
+    stored: StoredTensors,
+    reporter: Reporter,
+    samples_only: bool = False,
 ) -> dict[str, Tensor]:
-    """The text model's."""
+    """The text model's. With `samples_only`, a few rows tell whether a stored head is the embedding."""
     tied = config.flag("tie_word_embeddings", False)
     mapped = map_table(family, hparams, stored, tied)
     unused = unused_tensors(config, hparams, stored)
@@ -176,13 +181,21 @@ def map_tensors(
             "The config promises multi-token prediction layers that the weights lack. They are left out."
         )
     if tied and _HEAD in tensors and family.weights[_HEAD].optional:
-        if same_values(tensors[_HEAD], tensors[_EMBEDDING]):
+        if (_same_samples if samples_only else same_values)(tensors[_HEAD], tensors[_EMBEDDING]):
             del tensors[_HEAD]
         else:
             reporter.note(
                 "The config ties the output head to the embedding, but the stored head differs. It is kept."
             )
     return tensors
+
+
+def _same_samples(first: Tensor, second: Tensor) -> bool:
+    """The last row is among them, because added tokens are there."""
+    rows = 0, first.row_count // 2, first.row_count - 1
+    return first.shape == second.shape and all(
+        same_values(first.rows(row, row + 1), second.rows(row, row + 1)) for row in rows
+    )
 
 
 def unused_tensors(config: Config, hparams: Hparams, stored: StoredTensors) -> dict[str | None, list[Tensor]]:

@@ -68,7 +68,8 @@ def open_text_model(checkpoint: Checkpoint, options: ConvertOptions, reporter: R
     tensors = hparams.model.tensors
     if not options.vocab_only:
         tensors |= {tensor.name: tensor for tensor in description.tensors}
-        tensors |= map_tensors(family, config, hparams, stored, reporter)
+        samples_only = checkpoint.headers_only and bool(checkpoint.remote_names)
+        tensors |= map_tensors(family, config, hparams, stored, reporter, samples_only)
         warn_of_ollama(hparams, reporter)
         if warning := segment_warning(hparams.model):
             reporter.warn(warning)

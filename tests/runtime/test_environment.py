@@ -116,9 +116,10 @@ def test_working_data_goes_to_a_disk_by_default(gguf, tiny_gguf, memory_folder, 
     assert used == [memory_folder.with_name("cache")] and not list(used[0].iterdir())
 
 
-def test_a_live_model_is_saved_on_a_disk_or_counted(tiny_llama, memory_folder, monkeypatch):
+def test_an_offloaded_model_is_saved_on_a_disk_or_counted(tiny_llama, memory_folder, monkeypatch):
     monkeypatch.setattr(scheduler, "resident_bytes", lambda: 0)
     model, tokenizer = load_reference(tiny_llama), transformers.AutoTokenizer.from_pretrained(tiny_llama)
+    monkeypatch.setattr("ggufkit.pipeline.live_weights._obstacle", lambda *_: "it is offloaded")
     saved, save = [], model.save_pretrained
     model.save_pretrained = lambda folder, **options: saved.append(Path(folder)) or save(folder, **options)
     options = {"output": memory_folder.parent, "tokenizer": tokenizer, "dry_run": True, "max_memory": "100G"}

@@ -8,6 +8,7 @@ from huggingface_hub import constants
 import ggufkit.sources.hub.client
 from fixtures.hub import MockHub
 from fixtures.opened import saved_weights
+from ggufkit.sources.hub.session import Session
 
 
 @pytest.fixture
@@ -43,5 +44,7 @@ def hub(tmp_path, monkeypatch):
     # Retries wait no real time.
     for module in (ggufkit.sources.hub.client, huggingface_hub.utils._http):
         monkeypatch.setattr(module, "time", SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None}))
+    server.waits, wait = [], Session.wait
+    monkeypatch.setattr(Session, "wait", lambda self, seconds: (server.waits.append(seconds), wait(self, 0)))
     yield server
     server.close()

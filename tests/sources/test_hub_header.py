@@ -33,7 +33,8 @@ def described(gguf, file, *options):
 def test_only_the_header_is_fetched(gguf, hub, long_header):
     hub.publish(ID, long_header.parent)
     assert described(gguf, f"{ID}:F32") == (f"{ID}/T-F32.gguf", described(gguf, long_header)[1])
-    assert [part[1:] for part in hub.ranges] == [(0, MIB), (MIB, 2 * MIB), (2 * MIB, 4 * MIB)]
+    assert [stop for _, _, stop in hub.ranges] == [MIB, 2 * MIB, 4 * MIB]
+    assert sum(stop - start for _, start, stop in hub.ranges) < 4 * MIB + 100
     assert hub.sent == []
 
 

@@ -1,13 +1,14 @@
 """The functions that take any form of MODEL, but for those of `quantize`."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ggufkit.api.errors import keyword_errors
 from ggufkit.convert.options import ConfigOptions, Parts
 from ggufkit.imatrix.formats import DEFAULT_CHUNK_SIZE
-from ggufkit.pipeline.live_model import on_disk
+from ggufkit.pipeline.live_model import prepared
 from ggufkit.pipeline.results import Evaluation, ImatrixFile, ModelFile, Verification
 from ggufkit.pipeline.specs import Calibration, Compute, Destination, ModelSource, Source, StrPath
 from ggufkit.runtime.errors import UsageError
@@ -36,6 +37,7 @@ def convert_model(
     vocabulary: VocabOptions | None = None,
     config: ConfigOptions | None = None,
     revision: str | None = None,
+    stream: bool = False,
     base: StrPath | None = None,
     threads: int | None = None,
     dry_run: bool = False,
@@ -48,6 +50,7 @@ def convert_model(
     "auto" is bf16 for a bfloat16 checkpoint and f16 for any other. `output` may be a folder.
     A projector and a draft are written beside it. `mmproj` or `mtp` is True for that alone, or False.
     A LoRA adapter is merged into its base, or with `adapter` written as a file for llama.cpp's --lora.
+    With `stream`, weights on the Hub are read by range requests, and no copy of them is kept.
     """
     from ggufkit.pipeline.convert import execute, plan_convert, preview
     from ggufkit.quantize.plan.presets import PRESETS
@@ -64,7 +67,7 @@ def convert_model(
     given = Source(
         model, tokenizer, revision, base, vocabulary, config, model_name, vocab_only, parts, adapter
     )
-    with on_disk(given, compute, reporter) as source:
+    with prepared(replace(given, headers_only=dry_run, stream=stream), compute, reporter) as source:
         destination = Destination.of(
             output, [source.model], force, split_max_size, split_max_tensors, no_tensor_first_split
         )
@@ -88,6 +91,7 @@ def compute_imatrix(
     vocabulary: VocabOptions | None = None,
     config: ConfigOptions | None = None,
     revision: str | None = None,
+    stream: bool = False,
     base: StrPath | None = None,
     threads: int | None = None,
     max_memory: int | str | None = None,
@@ -111,7 +115,7 @@ def compute_imatrix(
     given = Source(
         model, tokenizer, revision, base, vocabulary, config, parts=Parts.of(None if mmproj else False, None)
     )
-    with on_disk(given, compute, reporter) as source:
+    with prepared(replace(given, headers_only=dry_run, stream=stream), compute, reporter) as source:
         earlier = [user_path(file) for file in in_files]
         destination = Destination.of(output, [source.model, *text.paths, *earlier], force)
         job = ImatrixJob(
@@ -141,6 +145,7 @@ def evaluate_files(
     vocabulary: VocabOptions | None = None,
     config: ConfigOptions | None = None,
     revision: str | None = None,
+    stream: bool = False,
     base: StrPath | None = None,
     threads: int | None = None,
     max_memory: int | str | None = None,
@@ -165,8 +170,8 @@ def evaluate_files(
         files=texts, strings=strings, chunks=chunks, chunk_size=chunk_size, encoding=encoding, columns=columns
     )
     reporter, compute = Reporter(on_event), Compute.of(threads, max_memory, device, work_dir)
-    given = Source(reference, tokenizer, revision, base, vocabulary, config)
-    with on_disk(given, compute, reporter) as source:
+    given = Source(reference, tokenizer, revision, base, vocabulary, config, stream=stream)
+    with prepared(given, compute, reporter) as source:
         inputs = [*map(user_path, (*files, source.model)), *text.paths]
         output = None if plot is None else Output(user_path(plot), inputs, force)
         return evaluate(files, source, text, compute, output, reporter)
@@ -189,5 +194,6 @@ def verify_file(
     from ggufkit.pipeline.verify import verify
 
     reporter, compute = Reporter(on_event), Compute.of(threads)
-    with on_disk(Source(source, tokenizer, revision, base, config=config), compute, reporter) as saved:
+    given = Source(source, tokenizer, revision, base, config=config)
+    with prepared(given, compute, reporter, needs_files=True) as saved:  # transformers loads its own copy
         return verify(file, saved, user_path(llama_cpp) if llama_cpp else None, compute, reporter)

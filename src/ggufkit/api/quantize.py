@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from ggufkit.api.errors import keyword_errors
 from ggufkit.convert.options import ConfigOptions
-from ggufkit.pipeline.live_model import on_disk
+from ggufkit.pipeline.live_model import prepared
 from ggufkit.pipeline.quantize import run
 from ggufkit.pipeline.quantize.job import QuantizeJob
 from ggufkit.pipeline.quantize.plan import plan_quantize
@@ -63,6 +63,7 @@ def quantize_model(
     vocabulary: VocabOptions | None = None,
     config: ConfigOptions | None = None,
     revision: str | None = None,
+    stream: bool = False,
     base: StrPath | None = None,
     threads: int | None = None,
     max_memory: int | str | None = None,
@@ -79,6 +80,7 @@ def quantize_model(
     With either, the shipped text is mixed into a short or narrow one: see `Calibration.only_my_text`.
     `vram` with `context` is a target too: the best file that `inspect_file` says fits.
     A projector, in 16 bits or in `mmproj_type`, and a draft are written beside it.
+    With `stream`, weights on the Hub are read by range requests, and no copy of them is kept.
     """
     if not isinstance(file_type, str | None) or "," in (file_type or ""):
         raise UsageError(
@@ -115,7 +117,7 @@ def quantize_model(
     )
     reporter, compute = Reporter(on_event), Compute.of(threads, max_memory, device, work_dir)
     given = Source(model, tokenizer, revision, base, vocabulary, config, model_name, parts=options.parts)
-    with on_disk(given, compute, reporter) as source:
+    with prepared(replace(given, stream=stream), compute, reporter) as source:
         targets = read_targets([file_type], options, str(source.model))
         if len(targets) > 1:
             raise UsageError("`quantize_model` takes one target.", "`quantize_many` takes a list of them.")
@@ -123,7 +125,7 @@ def quantize_model(
         destination = Destination.of(output, inputs, force, split_max_size, keep_split=keep_split)
         job = QuantizeJob(source, targets, options, compute, destination)
         if dry_run:
-            files, estimate = run.preview(plan_quantize(job, reporter), reporter)
+            files, estimate = run.preview(plan_quantize(_for_dry_run(job), reporter), reporter)
             return replace(files[-1], estimate=estimate, other_files=tuple(files[:-1]))
         job.require_imatrix()
         with destination.checked():
@@ -167,16 +169,22 @@ def quantize_many(
     quantization = _spec(Quantization, options)
     card_text = Calibration(files=eval_texts, chunks=eval_chunks) if card else None
     given = replace(_spec(Source, options, model, tokenizer), parts=quantization.parts)
-    with on_disk(given, compute, reporter) as source:
+    with prepared(given, compute, reporter) as source:
         targets = read_targets(list(file_types or ()), quantization, str(source.model))
         inputs = [source.model, *quantization.paths, *(card_text.paths if card_text else ())]
         destination = _for_several(_spec(Destination.of, options, output, inputs), len(targets))
         job = QuantizeJob(source, targets, quantization, compute, destination, is_batch=True)
         if options.get("dry_run"):
-            return batch.preview(batch.plan_batch(job, card_text, repo, reporter), reporter)
+            return batch.preview(batch.plan_batch(_for_dry_run(job), card_text, repo, reporter), reporter)
         job.require_imatrix()
         with created_folder(destination.path if destination.is_folder else destination.path.parent):
             return batch.execute(batch.plan_batch(job, card_text, repo, reporter), reporter)
+
+
+def _for_dry_run(job: QuantizeJob) -> QuantizeJob:
+    """Only the types for a size take the weights to know."""
+    measures = any(target.has_size for target in job.targets)
+    return replace(job, source=replace(job.source, headers_only=not measures))
 
 
 def _spec(build: Callable[..., Spec], options: Mapping[str, Any], *leading: Any) -> Spec:

@@ -48,6 +48,7 @@ def convert(
     ignore_custom_code: options.IgnoreCustomCode = False,
     family: options.Family = None,
     revision: options.Revision = None,
+    stream: options.Stream = False,
     base: options.Base = None,
     threads: options.Threads = None,
     dry_run: options.DryRun = False,
@@ -83,6 +84,7 @@ def convert(
                 keep_context_length, ignore_custom_code or vocab_only, family=family
             ),
             revision=revision,
+            stream=stream,
             base=base,
             threads=threads,
             dry_run=dry_run,

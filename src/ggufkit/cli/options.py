@@ -35,6 +35,7 @@ OutputPath = Annotated[
 ]
 Threads = Annotated[int | None, option("-t --threads N", "[default: all cores]")]
 Revision = Annotated[str | None, option("--revision REV", "The Hub branch, tag or commit.")]
+Stream = Annotated[bool, option("--stream", "Read the weights from the Hub as needed, and keep no copy.")]
 Base = Annotated[str | None, option("--base MODEL", "The base of a LoRA adapter. [default: from its config]")]
 DryRun = Annotated[bool, option("--dry-run", "Show what would be written, and write nothing.")]
 Force = Annotated[bool, option("--force", "Replace the output if it exists.")]

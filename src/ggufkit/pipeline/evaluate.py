@@ -7,7 +7,6 @@ from ggufkit.engine.network import Network
 from ggufkit.evaluate.comparable import require_positions, require_scorable, shared_vocabulary
 from ggufkit.evaluate.plot import check_plot
 from ggufkit.families import network_of
-from ggufkit.format.header import is_gguf
 from ggufkit.format.model import DEPENDENT, FLOAT_TYPES, POOLED, PURPOSE_NAMES, Model, bits_per_weight
 from ggufkit.format.reader import read_model
 from ggufkit.format.shards import SHARD_NAME
@@ -17,7 +16,7 @@ from ggufkit.pipeline.calibration import CalibrationData, open_corpus, tokenize_
 from ggufkit.pipeline.results import Evaluation, FileScore
 from ggufkit.pipeline.scheduler import Schedule, Scheduler
 from ggufkit.pipeline.score_plot import plot_evaluation
-from ggufkit.pipeline.source import locate_file, open_model
+from ggufkit.pipeline.source import is_from_gguf, locate_file, open_model
 from ggufkit.pipeline.specs import Calibration, Compute, Source, StrPath
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import Reporter
@@ -122,7 +121,7 @@ def _with_retrieval_scores(
         return replace(
             result, files=tuple(score_embeddings(files, data, scheduler, reporter)), metric="cosine"
         )
-    scores, ceiling = score_rerankers(files, data, not is_gguf(original.files[0]), scheduler, reporter)
+    scores, ceiling = score_rerankers(files, data, not is_from_gguf(original), scheduler, reporter)
     return replace(result, files=tuple(scores), metric="rank agreement", agreement_without_segments=ceiling)
 
 

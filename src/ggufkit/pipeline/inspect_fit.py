@@ -121,7 +121,7 @@ def _at_one_context(question: FitQuestion, model: Model) -> FitQuestion:
 def _compare_presets(repository: Repository, question: FitQuestion, reporter: Reporter) -> FitComparison:
     """What conversion would say of the tokenizer or the context has no bearing on the sizes."""
     parts, vocabulary = Parts((TEXT, MMPROJ)), VocabOptions(allow_mismatch=True)
-    source = Source(str(repository), vocabulary=vocabulary, parts=parts, headers_only=True)
+    source = Source(str(repository), vocabulary=vocabulary, parts=parts, headers_only=True, stream=True)
     opened = open_checkpoint(repository, source, Reporter())
     model, projector = opened[TEXT], None
     if MMPROJ in opened:

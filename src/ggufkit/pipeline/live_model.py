@@ -1,7 +1,7 @@
 """Taking a transformers or PEFT model in memory wherever a checkpoint is taken.
 
-The model saves itself to a hidden folder. Only transformers knows how its tensors in memory map to a
-checkpoint's, so the result is the one that a saved model gives.
+Its configs, its tokenizer and any adapter are saved to a hidden folder, and its weights stay where they are.
+The result is the one that a saved model gives.
 """
 
 import json
@@ -21,6 +21,7 @@ from ggufkit.runtime.errors import GgufkitError, UsageError, file_errors
 from ggufkit.runtime.paths import is_hub_id
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.torch_modes import default_torch_modes
+from ggufkit.sources.hub.session import hub_session
 from ggufkit.sources.location import Repository, hub_repository
 from ggufkit.sources.processor import ALONE, NESTED
 from ggufkit.storage.disks import disk_folder
@@ -29,13 +30,17 @@ from ggufkit.storage.staging import Staging
 _ADAPTER_PARTS = re.compile(r"\.(lora_\w+|modules_to_save|trainable_tokens_\w+)\.")
 _WRAPPED_PARTS = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
-_SHARD_SIZE = "2GB"  # what saving copies from a GPU at once
 
 
 @contextmanager
-def on_disk(source: Source, compute: Compute, reporter: Reporter) -> Iterator[Source]:
-    """The source as a path or a Hub id. The caller's torch modes are set aside until the block ends."""
-    with default_torch_modes():
+def prepared(
+    source: Source, compute: Compute, reporter: Reporter, needs_files: bool = False
+) -> Iterator[Source]:
+    """The source as a path or a Hub id. With `needs_files`, a model in memory saves its weights too.
+
+    Until the block ends, the caller's torch modes are set aside, and a Hub branch stays at one commit.
+    """
+    with default_torch_modes(), hub_session(compute.max_memory):
         if source.model is None or isinstance(source.model, str | os.PathLike):
             if source.tokenizer is not None:
                 raise UsageError("`tokenizer` goes with a model in memory, not with a path.")
@@ -46,11 +51,12 @@ def on_disk(source: Source, compute: Compute, reporter: Reporter) -> Iterator[So
         with file_errors("save the model in", parent):
             staging = Staging(parent)
         with staging:
-            folder, base = _save(model, source.tokenizer, source.base, staging.path)
+            stored = _store(model, source, staging.path, needs_files, reporter)
+            folder = Path(stored.model)
             if source.base is None:
-                _inherit_card(str(model.name_or_path), base or folder, reporter)
-                _inherit_processor(model, folder, base or folder)
-            yield replace(source, model=folder, base=base, tokenizer=None)
+                _inherit_card(str(model.name_or_path), Path(stored.base or folder), reporter)
+                _inherit_processor(model, folder, Path(stored.base or folder))
+            yield stored
 
 
 def _unwrapped(model: Any, tokenizer: Any) -> Any:
@@ -66,20 +72,22 @@ def _unwrapped(model: Any, tokenizer: Any) -> Any:
     return model
 
 
-def _save(model: Any, tokenizer: Any, base: Any, parent: Path) -> tuple[Path, Any]:
-    """The model's folder, and the base to go with it."""
+def _store(model: Any, source: Source, parent: Path, needs_files: bool, reporter: Reporter) -> Source:
+    """As a folder, with the base and the weights that go with it."""
     from ggufkit.convert.naming import name_of
+    from ggufkit.pipeline.live_weights import store_model  # imports torch
     from ggufkit.verify.source_model import quiet_transformers
 
     # It has probably been trained since it was loaded, so it must not pass for what it was loaded from.
     name = name_of(Repository(Path(str(model.name_or_path)), Reporter())) if model.name_or_path else "model"
     folder, is_adapter = parent / "model" / f"{name}-finetune", hasattr(model, "get_base_model")
+    tokenizer: Any = source.tokenizer
+    stored, base = replace(source, model=folder, tokenizer=None), source.base
     try:
         with quiet_transformers():
             tokenizer.save_pretrained(folder)
             if not is_adapter:
-                model.save_pretrained(folder, max_shard_size=_SHARD_SIZE)
-                return folder, base
+                return replace(stored, weights=store_model(model, None, folder, needs_files, reporter))
             adapter = _only_adapter(model)
             model.save_pretrained(
                 folder, selected_adapters=[adapter], save_embedding_layers=bool(base) and "auto"
@@ -87,12 +95,14 @@ def _save(model: Any, tokenizer: Any, base: Any, parent: Path) -> tuple[Path, An
             for path in (folder / adapter).glob("*"):  # where PEFT puts any but the default one
                 path.replace(folder / path.name)
             if base is None:
-                _save_base(model.get_base_model(), base := parent / "base" / name)
+                inner, base = model.get_base_model(), parent / "base" / name
+                weights = store_model(inner, _unadapted_state(inner), base, needs_files, reporter)
+                stored = replace(stored, base=base, weights=weights)
     except GgufkitError:
         raise
     except Exception as error:  # each library has its own for a full disk
         raise GgufkitError(f"The model could not save itself in {parent.parent}: {error}") from error
-    return folder, base
+    return stored
 
 
 def _inherit_card(origin: str, folder: Path, reporter: Reporter) -> None:
@@ -145,11 +155,10 @@ def _only_adapter(model: Any) -> str:
     return str(status.active_adapters[0])
 
 
-def _save_base(model: Any, folder: Path) -> None:
+def _unadapted_state(model: Any) -> dict[str, Any]:
     """As it was before PEFT wrapped its layers."""
-    weights = {
+    return {
         _WRAPPED_PARTS.sub("", name): values
         for name, values in model.state_dict().items()
         if not _ADAPTER_PARTS.search(name)
     }
-    model.save_pretrained(folder, state_dict=weights, max_shard_size=_SHARD_SIZE)

@@ -5,10 +5,10 @@ from dataclasses import replace
 from ggufkit.edit.chat_template import check_templates
 from ggufkit.edit.keys import require_editable
 from ggufkit.edit.loading import require_loadable
-from ggufkit.format.header import is_gguf
 from ggufkit.format.metadata import Metadata
 from ggufkit.format.model import Model, TensorType
 from ggufkit.format.rules import is_half_norm, model_problems
+from ggufkit.pipeline.source import is_from_gguf
 from ggufkit.runtime.checks import Check
 from ggufkit.runtime.errors import GgufkitError, problems_error
 from ggufkit.runtime.progress import Reporter
@@ -33,7 +33,7 @@ def check_before_writing(
     older than a GGUF file. `keys` are overrides, which are checked as edits and left for the plan to apply.
     The plan itself holds its types to the loader's rules.
     """
-    is_file = bool(source.files) and is_gguf(source.files[0])
+    is_file = is_from_gguf(source)
     if is_file:
         source = replace(source, metadata=repaired_for_chat(source.metadata, reporter))
     result = replace(source, metadata=Metadata(source.metadata | keys))

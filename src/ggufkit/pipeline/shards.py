@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ggufkit.format.header import is_gguf, read_header
+from ggufkit.format.header import read_header
 from ggufkit.format.layout import Layout
 from ggufkit.format.local_paths import without_local_paths
 from ggufkit.format.model import Model
@@ -12,11 +12,12 @@ from ggufkit.format.shards import Split, prefix_of, shards_on_disk
 from ggufkit.format.writer import write_unchanged
 from ggufkit.pipeline.preflight import warn_of_faults
 from ggufkit.pipeline.results import Shard
-from ggufkit.pipeline.source import locate_file
+from ggufkit.pipeline.source import is_from_gguf, locate_file
 from ggufkit.pipeline.specs import Destination, StrPath
 from ggufkit.runtime.errors import GgufkitError, listing
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.units import human_size
+from ggufkit.sources.hub.header import HubGguf
 from ggufkit.storage.output import Output
 
 _DEFAULT_TENSORS = 128  # as in llama-gguf-split
@@ -88,9 +89,11 @@ def describe_shards(layout: Layout, path: Path) -> tuple[Shard, ...]:
 
 def kept_split(model: Model, reporter: Reporter) -> Split | None:
     """The cuts of the set that a model was read from."""
-    if len(model.files) < 2 or not is_gguf(model.files[0]):
+    if len(model.files) < 2 or not is_from_gguf(model):
         reporter.note("--keep-split has no effect: the model is not a set of GGUF shards.")
         return None
+    if isinstance(model, HubGguf):
+        return Split(counts=model.tensor_counts)
     return Split(counts=tuple(len(read_header(path).descriptors) for path in model.files))
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ggufkit.convert.options import MMPROJ, TEXT, ConfigOptions, ConvertOptions
+from ggufkit.format.header import is_gguf
 from ggufkit.format.metadata import string
 from ggufkit.format.model import Model
 from ggufkit.format.reader import read_model
@@ -14,16 +15,33 @@ from ggufkit.pipeline.specs import Source, StrPath
 from ggufkit.runtime.errors import GgufkitError, UsageError
 from ggufkit.runtime.memory import return_freed_memory
 from ggufkit.runtime.progress import Reporter
-from ggufkit.sources.location import Repository, locate
+from ggufkit.sources.hub.header import HubGguf, read_hub_model
+from ggufkit.sources.location import HubFile, Repository, find, locate
 from ggufkit.vocab.options import TOKENIZER_FILES, VocabOptions
 
 
 def open_parts(source: Source, reporter: Reporter, takes_adapters: bool = False) -> dict[str, Model]:
     """By name. A GGUF file stands as the text model, whatever it is, and so does an unmerged adapter."""
-    found = locate(source.model, reporter, source.revision)
-    if not isinstance(found, Repository):
-        return _open_files(found, source, takes_adapters)
-    return open_checkpoint(found, source, reporter)
+    found = find(source.model, reporter, source.revision)
+    if isinstance(found, Repository):
+        parts = open_checkpoint(found, source, reporter)
+    else:
+        parts = _open_files(found, source, takes_adapters)
+    if source.stream and not source.headers_only and not source.vocab_only and not source.adapter:
+        _report_stream(parts[TEXT], reporter)
+    return parts
+
+
+def _report_stream(model: Model, reporter: Reporter) -> None:
+    if model.origin:
+        reporter.note(f"Streaming {model.origin.splitlines()[0]}.")
+    else:
+        reporter.note("The weights are on this machine already, so nothing is streamed.")
+
+
+def is_from_gguf(model: Model) -> bool:
+    """Whether it was read from a GGUF file, here or on the Hub, and not from a checkpoint."""
+    return isinstance(model, HubGguf) or (bool(model.files) and is_gguf(model.files[0]))
 
 
 def open_checkpoint(found: Repository, source: Source, reporter: Reporter) -> dict[str, Model]:
@@ -38,7 +56,13 @@ def open_checkpoint(found: Repository, source: Source, reporter: Reporter) -> di
     vocabulary = source.vocabulary or VocabOptions()
     options = ConvertOptions(source.model_name, source.vocab_only, vocabulary, config, source.parts)
     checkpoint = read_checkpoint(replace(found, family=config.family), source.base, merge=not source.adapter)
-    checkpoint = replace(checkpoint, headers_only=source.headers_only)
+    checkpoint = replace(
+        checkpoint,
+        adapter=checkpoint.adapter and replace(checkpoint.adapter, headers_only=source.headers_only),
+        headers_only=source.headers_only,
+        streams=source.stream,
+        in_memory=source.weights,
+    )
     try:
         if source.adapter:
             return {TEXT: open_adapter(checkpoint, options, reporter)}
@@ -46,7 +70,14 @@ def open_checkpoint(found: Repository, source: Source, reporter: Reporter) -> di
     except UnknownClassError as error:
         raise with_advice(error, checkpoint) from None
     return_freed_memory()  # reading a large tokenizer leaves hundreds of megabytes of it
-    return opened
+    if source.vocab_only or not (origin := checkpoint.origin):
+        return opened
+    return {name: _on_hub(part, origin) for name, part in opened.items()}
+
+
+def _on_hub(part: Model, origin: str) -> Model:
+    tensors = {name: replace(tensor, is_remote=True) for name, tensor in part.tensors.items()}
+    return replace(part, tensors=tensors, origin=origin)
 
 
 def open_model(source: Source, reporter: Reporter) -> Model:
@@ -54,12 +85,17 @@ def open_model(source: Source, reporter: Reporter) -> Model:
     return open_parts(source, reporter)[TEXT]
 
 
-def _open_files(path: Path, source: Source, takes_adapters: bool) -> dict[str, Model]:
+def _open_files(file: Path | HubFile, source: Source, takes_adapters: bool) -> dict[str, Model]:
     """With the projector beside it, if that is needed."""
-    parts = source.parts
+    parts, remote = source.parts, None
+    if isinstance(file, HubFile) and (source.stream or source.headers_only) and not file.is_cached:
+        remote = read_hub_model(file, reads_ahead=not source.headers_only)
+        path = remote.files[0]
+    else:
+        path = file.fetch() if isinstance(file, HubFile) else file
     if TEXT not in parts.names:
         raise UsageError(f"--{parts.names[0]} applies to checkpoints, and {path} is a GGUF file.")
-    model = _open_gguf(path, source, takes_adapters)
+    model = _open_gguf(path, remote, source, takes_adapters)
     if MMPROJ not in parts.required and not parts.may_have_images:
         return {TEXT: model}
     from ggufkit.families.projectors.loading import as_loaded
@@ -77,10 +113,10 @@ def _open_files(path: Path, source: Source, takes_adapters: bool) -> dict[str, M
     return {TEXT: model}
 
 
-def _open_gguf(path: Path, source: Source, takes_adapters: bool) -> Model:
+def _open_gguf(path: Path, remote: Model | None, source: Source, takes_adapters: bool) -> Model:
     if source.base or (source.vocabulary and (source.vocabulary.vocab_type or source.vocabulary.pre)):
         raise UsageError(f"--base, --vocab-type and --pre apply to checkpoints, and {path} is a GGUF file.")
-    model = read_gguf_model(path)
+    model = _require_model(remote or read_model(path), path)
     if model.purpose == "adapter" and (source.vocab_only or not takes_adapters):
         raise GgufkitError(
             f"{path} is a LoRA adapter, not a model: it has no tokenizer, and runs only with its base.",
@@ -94,14 +130,17 @@ def _open_gguf(path: Path, source: Source, takes_adapters: bool) -> Model:
     if source.model_name:
         model.metadata["general.name"] = string(source.model_name)
     if source.vocab_only:
-        return Model(model.metadata, {}, model.files)
+        return replace(model, tensors={})
     if not model.tensors:
         raise GgufkitError(f"{path} holds no tensors, only a vocabulary or other metadata.")
     return model
 
 
 def read_gguf_model(path: Path) -> Model:
-    model = read_model(path)
+    return _require_model(read_model(path), path)
+
+
+def _require_model(model: Model, path: Path) -> Model:
     if holds_imatrix(model):
         raise GgufkitError(f"{path} is an importance matrix, not a model.")
     if "general.architecture" not in model.metadata:

@@ -11,7 +11,7 @@ from typing import Any, Self, TypeAlias
 from ggufkit.convert.options import ConfigOptions, Parts
 from ggufkit.corpus.options import Columns
 from ggufkit.corpus.replay import Replay
-from ggufkit.format.model import Model
+from ggufkit.format.model import Model, Tensor
 from ggufkit.format.shards import Split
 from ggufkit.imatrix.formats import DEFAULT_CHUNK_SIZE
 from ggufkit.runtime.errors import UsageError
@@ -44,7 +44,9 @@ class Source:
     vocab_only: bool = False
     parts: Parts = field(default_factory=Parts)
     adapter: bool = False  # a LoRA adapter stays apart from its base
-    headers_only: bool = False  # weights that are on the Hub are not downloaded
+    headers_only: bool = False  # for a plan that is not carried out, weights on the Hub are not downloaded
+    stream: bool = False  # nor are they for one that is
+    weights: Mapping[str, Tensor] | None = field(default=None, repr=False)  # of a model in memory
 
 
 @dataclass(frozen=True)

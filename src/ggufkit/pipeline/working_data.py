@@ -47,7 +47,8 @@ def resumable_data(
     # Hashing all weights would mean reading them twice, so their files' sizes and times stand in.
     files = [*model.files[:1], *sorted(f for f in model.files if f.name.lower().endswith(_MODEL_SUFFIXES))]
     header = Layout(model.metadata, model.tensors.values()).unsplit.header
-    key = cache_key([repr((options, numerics_of(schedule.machine))).encode(), header, file_stamps(files)])
+    weights = model.origin.encode() or file_stamps(files)
+    key = cache_key([repr((options, numerics_of(schedule.machine))).encode(), header, weights])
     return _opened(resumable_store(folder, output, key, reporter), schedule, size)
 
 

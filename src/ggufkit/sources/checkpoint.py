@@ -1,6 +1,6 @@
 """Any saved form of a model, as a config and, only when asked, tensors as transformers names them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -20,8 +20,9 @@ from ggufkit.sources.weights.experts import in_transformers_layout
 from ggufkit.sources.weights.files import has_model_weights, other_weight_files, weight_names
 from ggufkit.sources.weights.mlx import from_mlx, has_mlx_layout
 from ggufkit.sources.weights.quantization import Quantization
-from ggufkit.sources.weights.remote import read_remote_weights
+from ggufkit.sources.weights.remote import first_pickle, read_remote_weights
 from ggufkit.sources.weights.state_dict import read_weights
+from ggufkit.storage.cache import file_stamps
 
 _OUTPUT_SUFFIXES = (".gguf", ".dat", ".imatrix", ".png", ".svg", ".pdf")
 
@@ -34,14 +35,48 @@ class Checkpoint:
     base: Repository
     config: Config
     adapter: Adapter | None = None
-    headers_only: bool = False  # weights that are on the Hub stay there
+    headers_only: bool = False  # weights that are on the Hub stay there, and hardly any will be read
+    streams: bool = False  # they stay there, and all will be read
+    in_memory: Mapping[str, Tensor] | None = field(default=None, compare=False, repr=False)  # the base's
     _weight_files: list[Path] = field(default_factory=list, compare=False, repr=False)
 
     @property
     def files(self) -> tuple[Path, ...]:
         """The input files that are on disk so far, which an output must not replace."""
         folders = dict.fromkeys((self.repository.folder, self.base.folder))
-        return (*self._weight_files, *(path for folder in folders for path in checkpoint_files(folder)))
+        first = self._weight_files or [self.config.path]  # which must be a file, and not a folder
+        return (*first, *(path for folder in folders for path in checkpoint_files(folder)))
+
+    @cached_property
+    def remote_names(self) -> list[str]:
+        """The weight files, if they are read from the Hub."""
+        if self.base.remote is None or not (self.headers_only or self.streams):
+            return []
+        self._quantization()
+        names = weight_names(self.base, self.config)
+        if not self.base.lacks(names):
+            return []
+        if not (pickle := first_pickle(names)):
+            return names
+        if self.streams:
+            raise GgufkitError(
+                f"{self.base} keeps its weights in {pickle}, and only safetensors can be streamed.",
+                f"Download it with `hf download {self.base}`, and run this again.",
+            )
+        self.base.reporter.warn(f"{pickle} has no header that tells its shapes, so it is downloaded.")
+        return []
+
+    @property
+    def origin(self) -> str:
+        """What fixes the weights, if they are read from the Hub."""
+        if not self.remote_names:
+            return ""
+        origin = self.base.origin
+        if not (adapter := self.adapter):
+            return origin
+        if self.repository.hub_id:
+            return f"{origin}\n{self.repository.origin}"
+        return f"{origin}\n{file_stamps([adapter.path, adapter.config.path]).decode()}"
 
     def fetch(self, patterns: Sequence[str]) -> None:
         """Download the files that match, where the checkpoint or its base is on the Hub."""
@@ -82,10 +117,10 @@ class Checkpoint:
         quantization = self._quantization()
         if self.adapter:
             _ = self.adapter.weights  # it is small, so its faults are found before the base is downloaded
-        if self.headers_only and self.base.remote is not None:
-            names = weight_names(self.base, self.config)
-            if not all((self.base.folder / name).exists() for name in names):
-                return quantization.dequantize(read_remote_weights(self.base, names))
+        if self.in_memory is not None:
+            return quantization.dequantize(dict(self.in_memory))
+        if names := self.remote_names:
+            return quantization.dequantize(read_remote_weights(self.base, names, not self.headers_only))
         return quantization.dequantize(read_weights(self._fetch_weights(), self.base.reporter))
 
     @cached_property

@@ -14,6 +14,7 @@ from ggufkit.runtime.paths import user_path
 from ggufkit.runtime.progress import Reporter
 from ggufkit.sources.hub.address import HUB_ID, HubAddress, parse_address
 from ggufkit.sources.hub.gguf_files import gguf_sets, main_models, tagged
+from ggufkit.sources.hub.session import current_session
 
 _PathOrId = str | os.PathLike[str]
 _FILE_SUFFIXES = (".gguf", ".dat", ".imatrix", ".safetensors", ".json", ".bin")
@@ -46,6 +47,15 @@ class Repository:
         return folder.name
 
     @property
+    def commit(self) -> str:
+        """On the Hub, the folder is named by its commit, so a push meanwhile cannot mix two revisions."""
+        return self.folder.name
+
+    @property
+    def origin(self) -> str:
+        return f"{self} at commit {self.commit}"
+
+    @property
     def offline_hint(self) -> str:
         cached = self.hub_id and self.remote is None
         return "Only the cache could be read. Run this once where the Hub can be reached." if cached else ""
@@ -60,13 +70,16 @@ class Repository:
     def has(self, name: str) -> bool:
         return os.path.isfile(self.folder / name) if self.remote is None else name in self.remote  # noqa: PTH113 (never raises)
 
+    def lacks(self, names: Sequence[str]) -> bool:
+        """Whether any of these is on the Hub alone. Offline, the cached files are all that there are."""
+        return self.remote is not None and not all((self.folder / name).exists() for name in names)
+
     def fetch(self, patterns: Sequence[str]) -> None:
         if not self.hub_id:
             return
         from ggufkit.sources.hub import client
 
-        # The folder is named by its commit, so a push meanwhile cannot mix two revisions.
-        commit = self.folder.name
+        commit = self.commit
         if self.remote is None:
             unseen = [pattern for pattern in patterns if pattern not in self._missed]
             if missed := [pattern for pattern in unseen if not client.cached(self.hub_id, commit, [pattern])]:
@@ -92,9 +105,7 @@ class HubFile:
 
     @property
     def is_cached(self) -> bool:
-        """Offline, the cached files are all that there are."""
-        folder = self.repository.folder
-        return self.repository.remote is None or all((folder / name).exists() for name in self.names)
+        return not self.repository.lacks(self.names)
 
     def fetch(self) -> Path:
         return self.repository.fetch_named(*self.names)[0]
@@ -145,8 +156,13 @@ def hub_repository(
     """The repository with the files `first` fetched. If the Hub does not answer, the cache is used."""
     from ggufkit.sources.hub import client
 
+    listings = current_session().listings
+    if listed := listings.get((hub_id, revision)):
+        revision = listed[0]
     try:
-        commit, remote = client.list_files(hub_id, revision, reporter)
+        commit, remote = listed or listings.setdefault(
+            (hub_id, revision), client.list_files(hub_id, revision, reporter)
+        )
     except GgufkitError:
         if not (folder := client.cached(hub_id, revision)):
             raise

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from ggufkit.convert.options import MMPROJ, MTP, TEXT
 from ggufkit.format.digest import ContentDigest
-from ggufkit.format.header import is_gguf
 from ggufkit.format.metadata import Metadata
 from ggufkit.format.model import Model
 from ggufkit.format.shards import SHARD_NAME, prefix_of
@@ -27,7 +26,7 @@ from ggufkit.pipeline.quantize.vram import projector_bytes
 from ggufkit.pipeline.quantize_spec import Quantization
 from ggufkit.pipeline.scheduler import Scheduler
 from ggufkit.pipeline.shards import kept_split, require_splittable
-from ggufkit.pipeline.source import open_parts
+from ggufkit.pipeline.source import is_from_gguf, open_parts
 from ggufkit.quantize.plan.mixes import is_quantizable
 from ggufkit.quantize.plan.overrides import Overrides, parse_key_overrides, parse_type_rule
 from ggufkit.quantize.plan.presets import find_tensor_type
@@ -62,7 +61,7 @@ def plan_quantize(job: QuantizeJob, reporter: Reporter) -> QuantizePlan:
         destination = replace(destination, split=kept_split(part, reporter))
     require_splittable(part, destination.split)
     others = dict(parts)
-    if MMPROJ in job.source.parts.declined or (is_gguf(part.files[0]) and not options.mmproj_type):
+    if MMPROJ in job.source.parts.declined or (is_from_gguf(part) and not options.mmproj_type):
         others.pop(MMPROJ, None)  # it was opened only to encode images
     weighted, projector = bool(imatrix or corpus), projector_bytes(job, part, others, reporter)
     outputs = ModelPlanner(part, overrides, weighted, destination, projector, reporter).outputs(targets)

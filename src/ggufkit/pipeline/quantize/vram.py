@@ -8,13 +8,13 @@ from typing import Self
 from ggufkit.convert.options import MMPROJ
 from ggufkit.fit.buffers import Decoder, buffers_for, decoder_of
 from ggufkit.fit.offload import longest_context, only_on_cpu, place_weights, vram_reserve
-from ggufkit.format.header import is_gguf
 from ggufkit.format.model import Model, TensorType
 from ggufkit.pipeline.fitting import FitQuestion, planned_model
 from ggufkit.pipeline.other_files import plan_part
 from ggufkit.pipeline.quantize.job import QuantizeJob
 from ggufkit.pipeline.quantize.other_parts import planned_projector
 from ggufkit.pipeline.siblings import Sibling, parts_beside
+from ggufkit.pipeline.source import is_from_gguf
 from ggufkit.quantize.plan.file_plan import Choice, FilePlan
 from ggufkit.quantize.plan.overrides import Overrides
 from ggufkit.quantize.plan.presets import COPY
@@ -118,6 +118,6 @@ def projector_bytes(job: QuantizeJob, part: Model, written: Mapping[str, Model],
     projectors = [each.model for each in found]
     if MMPROJ in written:
         projectors.append(planned_projector(written[MMPROJ], job.options))
-    elif is_gguf(part.files[0]):
+    elif is_from_gguf(part):
         projectors += [each.model for each in beside(part.files[0])]
     return max((gpu.projector_memory(each).total for each in projectors), default=0)

@@ -5,29 +5,35 @@ import json
 import logging
 import os
 import re
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from glob import escape
-from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from huggingface_hub import HfApi, errors, get_token, hf_hub_url, snapshot_download
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff, http_stream_backoff  # type: ignore[attr-defined]
+from huggingface_hub import HfApi, errors, get_token, snapshot_download
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
 from ggufkit.runtime.errors import GgufkitError, listing
 from ggufkit.runtime.progress import Reporter
 
 _PROGRESS_BAR_BYTES = 16 << 20
-_TIMEOUT_SECONDS = 30
+TIMEOUT_SECONDS = 30
 _RETRIES = 3  # after 1, 2 and 4 seconds
-_TRANSIENT_STATUSES = (408, 429, *range(500, 600))
+TRANSIENT_STATUSES = (408, 429, *range(500, 600))
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
+_refusal_lock = threading.Lock()  # `_quiet` changes a logger that all threads share
+
+
+def warn_of_limit(reporter: Reporter, seconds: int) -> None:
+    advice = "" if get_token() else f" For a higher limit, {_LOG_IN}."
+    reporter.warn(f"The Hub limits your requests, so the next one waits {seconds} s.{advice}")
 
 
 class _RateLimitHandler(logging.Handler):
@@ -39,8 +45,7 @@ class _RateLimitHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if wait := re.match(r"Rate limited\. Waiting (\d+)", record.getMessage()):
-            advice = "" if get_token() else f" For a higher limit, {_LOG_IN}."
-            self._reporter.warn(f"The Hub limits your requests, so the next one waits {wait[1]} s.{advice}")
+            warn_of_limit(self._reporter, int(wait[1]))
 
 
 @contextmanager
@@ -66,16 +71,28 @@ def _request(repository: str, revision: str | None, reporter: Reporter) -> Itera
 
 
 def list_files(repository: str, revision: str | None, reporter: Reporter) -> tuple[str, list[str]]:
-    """The revision's commit, and its files. This is the request of `model_info`, which never retries."""
+    """The revision's commit, and its files."""
+    for attempt in range(_RETRIES):
+        try:
+            return _list_files(repository, revision, reporter)
+        except GgufkitError as error:
+            if not _was_dropped(error.__cause__):
+                raise
+        time.sleep(2**attempt)
+    return _list_files(repository, revision, reporter)
+
+
+def _list_files(repository: str, revision: str | None, reporter: Reporter) -> tuple[str, list[str]]:
+    """This is the request of `model_info`, which never retries."""
     url = f"{HfApi().endpoint}/api/models/{repository}"
     with _request(repository, revision, reporter):
         response = http_backoff(
             "GET",
             f"{url}/revision/{quote(revision, safe='')}" if revision else url,
             headers=build_hf_headers(),
-            timeout=_TIMEOUT_SECONDS,
+            timeout=TIMEOUT_SECONDS,
             max_retries=_RETRIES,
-            retry_on_status_codes=_TRANSIENT_STATUSES,
+            retry_on_status_codes=TRANSIENT_STATUSES,
             retry_on_exceptions=(),  # without a network, the cache should be used at once
         )
         hf_raise_for_status(response)
@@ -125,8 +142,11 @@ def download(
         try:
             return _download(repository, names, revision, reporter, commit)
         except GgufkitError as error:
-            if error.__cause__ and _status(_cause(error.__cause__)) not in _TRANSIENT_STATUSES:
+            cause = error.__cause__
+            if cause and _status(_cause(cause)) not in TRANSIENT_STATUSES and not _was_dropped(cause):
                 raise
+            if not cause and commit and list_files(repository, revision, reporter)[0] != commit:
+                revision = commit  # the branch has moved on
         time.sleep(2**attempt)
     return _download(repository, names, revision, reporter, commit)
 
@@ -169,31 +189,16 @@ def _download(
     return folder
 
 
-def read_range(
-    repository: str, name: str, commit: str, start: int, stop: int, reporter: Reporter
-) -> tuple[bytes, int]:
-    """Those bytes of a file, or as many as it has, and its whole size. Nothing is cached."""
-    url = hf_hub_url(repository, name, revision=commit)
-    headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-    with (
-        _request(repository, commit, reporter),
-        http_stream_backoff("GET", url, headers=headers, timeout=_TIMEOUT_SECONDS, max_retries=2) as response,
-    ):
-        if response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE and not start:
-            return b"", 0
+def raise_refusal(repository: str, commit: str, response: Any) -> None:
+    """For an answer with an error's status, in any thread."""
+    with _refusal_lock, _request(repository, commit, Reporter()):
+        response.read()
         hf_raise_for_status(response)
-        if response.status_code == HTTPStatus.PARTIAL_CONTENT:
-            first, size = start, int(response.headers["Content-Range"].rpartition("/")[2])
-        else:  # a mirror may ignore the range, and send the file from its start
-            first, size = 0, int(response.headers["Content-Length"])
-        data = bytearray()
-        for chunk in response.iter_bytes():
-            data += chunk
-            if first + len(data) >= stop:
-                break
-    if first + len(data) < min(stop, size):
-        raise GgufkitError(f"The Hub sent less of {repository}/{name} than was asked for.", "Try again.")
-    return bytes(data[start - first : stop - first]), size
+
+
+def _was_dropped(error: BaseException | None) -> bool:
+    """By name, because the library's HTTP client differs between its versions."""
+    return error is not None and type(_cause(error)).__name__ in ("RemoteProtocolError", "ReadError")
 
 
 def _cause(error: BaseException) -> BaseException:

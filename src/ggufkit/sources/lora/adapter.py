@@ -7,9 +7,11 @@ from pathlib import Path
 
 from ggufkit.format.model import FLOAT_TYPES, Tensor
 from ggufkit.runtime.errors import GgufkitError, listing
+from ggufkit.sources.hub.tensors import HubTensors
 from ggufkit.sources.location import Repository
 from ggufkit.sources.lora.config import MERGE_WITH_PEFT, LoraConfig, check_config
 from ggufkit.sources.lora.mlx import FUSE_WITH_MLX, MLX_WEIGHTS, peft_config, with_peft_names
+from ggufkit.sources.weights.remote import first_pickle, open_remote
 from ggufkit.sources.weights.state_dict import read_file, without_wrappers
 
 Roles = dict[str, Tensor]  # one module's tensors, by the keys of _ROLES
@@ -56,13 +58,24 @@ class Adapter:
     repository: Repository
     config: LoraConfig
     is_mlx: bool = False
+    headers_only: bool = False  # a weight file on the Hub stays there
 
     @cached_property
     def path(self) -> Path:
         """The weight file, downloaded if need be."""
+        if self._is_remote:
+            return Path(str(self.repository), self._name)
+        return self.repository.fetch_named(self._name)[0]
+
+    @property
+    def _is_remote(self) -> bool:
+        return self.headers_only and self.repository.lacks([self._name]) and not first_pickle([self._name])
+
+    @cached_property
+    def _name(self) -> str:
         repository = self.repository
         if name := next(filter(repository.has, [MLX_WEIGHTS] if self.is_mlx else _WEIGHT_FILES), None):
-            return repository.fetch_named(name)[0]
+            return name
         if self.is_mlx:
             raise GgufkitError(
                 f"{repository} has MLX's {ADAPTER_CONFIG}, but no {MLX_WEIGHTS}.",
@@ -75,7 +88,10 @@ class Adapter:
 
     @cached_property
     def weights(self) -> AdapterWeights:
-        tensors = read_file(self.path, self.repository.reporter)
+        if self._is_remote:
+            tensors = open_remote(HubTensors(self.repository, self._name))
+        else:
+            tensors = read_file(self.path, self.repository.reporter)
         self._check_values(tensors)
         modules: dict[str, Roles] = {}
         saved, originals, trained_as = {}, {}, {}

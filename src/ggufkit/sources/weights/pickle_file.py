@@ -40,14 +40,14 @@ def read_pickle(path: Path, reporter: Reporter) -> dict[str, Tensor]:
     if records := _uncompressed_records(path):
         found = _load(path, map_location="meta")
         if any(_record_start(tensor) is None for tensor in found.values()):  # as in older versions of torch
-            return _as_tensors(path, _load(path, map_location="cpu", mmap=True), _from_memory)
+            return as_tensors(path, _load(path, map_location="cpu", mmap=True), _from_memory)
         # Torch computes offsets from its own layout, which a file that was zipped again does not have.
         if all(records.get(_record_start(t)) == t.untyped_storage().nbytes() for t in found.values()):
-            return _as_tensors(path, found, partial(_from_file, path))
+            return as_tensors(path, found, partial(_from_file, path))
     found = _load(path, map_location="cpu")
     if (size := path.stat().st_size) >= _LARGE_FILE_BYTES:
         reporter.note(f"{path} is in a form that torch reads only whole, so it takes {human_size(size)}.")
-    return _as_tensors(path, found, _from_memory)
+    return as_tensors(path, found, _from_memory)
 
 
 def _uncompressed_records(path: Path) -> dict[int, int]:
@@ -124,7 +124,7 @@ def _record_start(tensor: torch.Tensor) -> Any:
     return getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
 
 
-def _as_tensors(
+def as_tensors(
     path: Path, found: dict[str, torch.Tensor], open_rows: Callable[[torch.Tensor, TensorInfo], Tensor]
 ) -> dict[str, Tensor]:
     tensors = {}

@@ -2,6 +2,7 @@
 
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.text import read_json_object
+from ggufkit.sources.hub.tensors import HubTensors
 from ggufkit.sources.location import Repository
 from ggufkit.sources.weights.quantization import is_scale
 from ggufkit.sources.weights.remote import remote_header
@@ -16,7 +17,7 @@ def preview_tensors(repository: Repository) -> Shapes:
     shapes: Shapes = {}
     try:
         if repository.has(_SINGLE):
-            entries, _ = remote_header(repository, _SINGLE)
+            entries, _ = remote_header(HubTensors(repository, _SINGLE))
             shapes = {name: tuple(map(int, entry["shape"][::-1])) for name, entry in entries.items()}
         elif index := next(filter(repository.has, _INDEXES), None):
             shapes = dict.fromkeys(read_json_object(repository.fetch_named(index)[0])["weight_map"])

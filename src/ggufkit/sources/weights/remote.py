@@ -2,76 +2,85 @@
 
 import json
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ggufkit.format.metadata import LENGTH
-from ggufkit.format.model import Bytes, Tensor, TensorInfo
+from ggufkit.format.model import Tensor, TensorInfo
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import Reporter
+from ggufkit.sources.hub.tensors import HubTensors
 from ggufkit.sources.location import Repository
 from ggufkit.sources.weights.dtypes import stored_tensor
-from ggufkit.sources.weights.state_dict import read_weights
+from ggufkit.sources.weights.state_dict import read_file, read_weights
 
 _LONGEST_HEADER = 100_000_000  # safetensors' own limit
+_HEADERS_AT_ONCE = 8
+_GATE_AND_UP = ("gate_up_proj", "input_linear.weight")  # of all experts, which become two tensors
 
 
-def read_remote_weights(repository: Repository, names: Sequence[str]) -> dict[str, Tensor]:
-    """Only the headers are fetched, until a tensor's rows are read."""
-    if pickles := [name for name in names if not name.endswith(".safetensors")]:
-        raise GgufkitError(
-            f"{repository} keeps its weights in {pickles[0]}, whose shapes cannot be read without its data.",
-            f"Download it with `hf download {repository}`, and run this again.",
-        )
+def first_pickle(names: Sequence[str]) -> str | None:
+    """Only safetensors files tell their tensors' places without their data."""
+    return next((name for name in names if not name.endswith(".safetensors")), None)
+
+
+def read_remote_weights(repository: Repository, names: Sequence[str], reads_ahead: bool) -> dict[str, Tensor]:
+    """Only the headers are fetched, until a tensor's rows are read. Cached files are read from the cache."""
     paths = {Path(str(repository), name): name for name in names}
     advance = repository.reporter.task(f"Reading the headers of {repository}", len(paths))
+    pool = ThreadPoolExecutor(_HEADERS_AT_ONCE)
+    opened = {
+        path: pool.submit(open_remote, HubTensors(repository, name, reads_ahead))
+        for path, name in paths.items()
+        if not (repository.folder / name).exists()
+    }
 
-    def read(path: Path, _: Reporter) -> dict[str, Tensor]:
-        tensors = _open(repository, paths[path], path)
+    def read(path: Path, reporter: Reporter) -> dict[str, Tensor]:
+        cached = repository.folder / paths[path]
+        tensors = opened[path].result() if path in opened else read_file(cached, reporter)
         advance(1)
         return tensors
 
-    return read_weights(list(paths), repository.reporter, read)
+    try:
+        return read_weights(list(paths), repository.reporter, read)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
-def remote_header(repository: Repository, name: str) -> tuple[dict[str, Any], int]:
+def remote_header(file: HubTensors) -> tuple[dict[str, Any], int]:
     """The tensors' entries, which nothing has checked, and where their data starts."""
-    length = int.from_bytes(_read(repository, name, 0, LENGTH.size), "little")
+    length = int.from_bytes(file.read(0, LENGTH.size), "little")
     if not 0 < length <= _LONGEST_HEADER:
         raise ValueError("its header has no possible length")
-    entries = json.loads(_read(repository, name, LENGTH.size, length))
+    entries = json.loads(bytes(file.read(LENGTH.size, LENGTH.size + length)))
     entries.pop("__metadata__", None)
     return entries, LENGTH.size + length
 
 
-def _read(repository: Repository, name: str, start: int, count: int) -> bytes:
-    from ggufkit.sources.hub import client
+def open_remote(file: HubTensors) -> dict[str, Tensor]:
+    """As the safetensors library demands, the tensors must fill the file, without gaps or overlaps."""
 
-    place = str(repository), name, repository.folder.name
-    return client.read_range(*place, start, start + count, repository.reporter)[0]
-
-
-def _open(repository: Repository, name: str, path: Path) -> dict[str, Tensor]:
-    def tensor_at(offset: int, info: TensorInfo) -> Tensor:
-        def read(start: int, stop: int) -> Bytes:
-            size = (stop - start) * info.row_bytes
-            if len(data := _read(repository, name, offset + start * info.row_bytes, size)) != size:
-                raise GgufkitError(f"{path} is cut short, within {info.name}.")
-            return np.frombuffer(data, np.uint8).reshape(stop - start, info.row_bytes)
-
-        return Tensor(info.name, info.shape, info.type, read)
+    def tensor_at(start: int, stop: int, info: TensorInfo) -> Tensor:
+        if stop - start != info.byte_count or min(info.shape, default=0) < 0:
+            raise ValueError("a tensor's shape is not its size")
+        is_fused = len(info.shape) == 3 and info.name.endswith(_GATE_AND_UP)
+        return file.tensor(info, data_start + start, info.shape[1] // 2 * info.row_bytes if is_fused else 0)
 
     try:
-        entries, data_start = remote_header(repository, name)
-        tensors = {}
-        for key, entry in entries.items():
-            open_rows = partial(tensor_at, data_start + int(entry["data_offsets"][0]))
+        entries, data_start = remote_header(file)
+        tensors, end = {}, 0
+        for key, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
+            start, stop = map(int, entry["data_offsets"])
+            if start != end:
+                raise ValueError("its tensors do not follow each other")
+            shape, end = tuple(map(int, entry["shape"])), stop
             tensors[key] = stored_tensor(
-                path, key, tuple(map(int, entry["shape"])), entry["dtype"], open_rows
+                file.path, key, shape, entry["dtype"], partial(tensor_at, start, stop)
             )
+        if data_start + end != file.size:
+            raise ValueError("it is not as long as its header says")
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError, OverflowError) as error:
-        raise GgufkitError(f"{path} is damaged, or not a safetensors file.") from error
-    return tensors
+        raise GgufkitError(f"{file.path} is cut short, damaged or not a safetensors file.") from error
+    return {key: tensors[key] for key in entries}
