@@ -8,7 +8,12 @@ import pytest
 
 from ggufkit.format.model import Tensor, TensorType
 from ggufkit.format.views import reordered_rows
+from ggufkit.pipeline.scheduler import Scheduler
+from ggufkit.pipeline.specs import Compute
+from ggufkit.runtime.budget import Footprint
+from ggufkit.runtime.progress import Reporter
 from ggufkit.sources.hub.read_ahead import ReadAhead
+from ggufkit.sources.hub.session import hub_session
 
 MIB = 1 << 20
 CAPACITY, BLOCK = 8 * MIB, MIB // 4
@@ -94,3 +99,14 @@ def test_scattered_rows_of_a_remote_tensor_are_read_side_by_side():
 
     tensor, order = Tensor("a", (1, 100), TensorType.F32, read, is_remote=True), np.array([3, 4, 9, 50, 7])
     assert np.array_equal(reordered_rows(tensor, order).read(0, 5), rows[order])
+
+
+def test_the_cache_counts_towards_the_memory_of_a_job():
+    compute = Compute.of(1, "64G")
+    with hub_session(compute.max_memory) as session:
+        without = Scheduler(compute, Reporter()).fit(Footprint(0)).peak
+        session.read_ahead.reader("a", None, 0, 1 << 32)
+        assert Scheduler(compute, Reporter()).fit(Footprint(0)).peak - without > 256 * MIB
+    with hub_session(1 << 29) as session:
+        session.read_ahead.reader("a", None, 0, 1 << 32)
+        assert session.read_ahead.room <= 40 * MIB

@@ -14,6 +14,7 @@ from ggufkit.runtime.memory import peak_bytes, reachable_bytes, resident_bytes, 
 from ggufkit.runtime.paths import user_path
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.units import human_duration, human_size, plural
+from ggufkit.sources.hub.session import room_for_streams
 from ggufkit.storage.disks import disk_folder, is_in_memory
 from ggufkit.storage.staging import staged_bytes
 
@@ -108,7 +109,7 @@ class Scheduler:
             passes = [*passes, Footprint(so_far - self._earlier_resident)]
         self._first_resident = self._first_resident or resident
         passes = list(with_libraries(passes, max(0, resident - self._first_resident)))
-        held = resident + files + self._reserved
+        held = resident + files + self._reserved + room_for_streams()
         if max_memory is None:
             so_far = 0  # it has found room
         if so_far > limit or not (found := fit(passes, held, threads, limit)):
