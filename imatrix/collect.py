@@ -20,6 +20,7 @@ from ggufkit.engine.weights import Weights
 from ggufkit.imatrix.coverage import report_idle_layers
 from ggufkit.imatrix.statistics import Entry, require_storable
 from ggufkit.runtime.errors import BrokenModelError
+from ggufkit.runtime.group import Group
 from ggufkit.runtime.progress import Reporter
 from ggufkit.storage.store import Store
 
@@ -38,12 +39,14 @@ def collect(
 
     Those of a `draft` follow. It runs on the hidden states that this pass leaves. `with_components` adds the
     entry of any head, and the principal components, which are read from the store when they are needed.
+    Each rank runs its share of the chunks, and gets the entries of them all.
     """
+    chunks = machine.group.share(chunks)
     stages = len(network.layer_stages) + (len(draft.layer_stages) if draft else 0)
     advance = reporter.task("Calibrating", stages * len(chunks))
 
     def run(part: Network, chunks: Chunks, work: str) -> Iterator[Tensor]:
-        sums = _Sums(part, machine.device, store, with_components)
+        sums = _Sums(part, machine.device, machine.group, store, with_components)
         return Runner(part, machine, IMATRIX_BITS).final_states(chunks, store.part(work), sums, advance)
 
     final: Iterable[Tensor] = run(network.without_final_norm if draft else network, chunks, "forward")
@@ -58,7 +61,7 @@ def collect(
     heads = [head.name for head in network.head.matrices] if process_output else []
     heads += [own] if with_components and (own := head_of(network)) and own not in heads else []
     for head in heads:  # its input is enough, so it never runs
-        sums = _Sums(network, CPU, store, with_components)
+        sums = _Sums(network, CPU, machine.group, store, with_components)
         with machine.workers(machine.threads):  # which keeps this thread to one core, as a worker is
             for hidden in final:
                 sums.measure(head, 0, hidden, Tokens.of([range(len(hidden))], CPU))()
@@ -80,12 +83,15 @@ def _entry(store: Store, name: str) -> Entry:
 class _Sums:
     """Sums on the device, and stores each layer's entries when it ends."""
 
-    def __init__(self, network: Network, device: Device, store: Store, with_components: bool) -> None:
+    def __init__(
+        self, network: Network, device: Device, group: Group, store: Store, with_components: bool
+    ) -> None:
         self._network = network
         self._device = device
+        self._group = group
         self._store = store
         self._open: dict[str, tuple[Tensor, np.ndarray]] = {}
-        self._components = ComponentSums(network, device) if with_components else None
+        self._components = ComponentSums(network, device, group) if with_components else None
 
     def measure(self, name: str, expert: int, x: Tensor, tokens: Tokens) -> Addition:
         squares = self._device.column_squares(x)
@@ -106,14 +112,17 @@ class _Sums:
         counts[expert] += tokens
 
     def end_layer(self) -> None:
-        for name, (on_device, counts) in self._open.items():
-            if not np.isfinite(sums := on_device.cpu().double().numpy()).all():
+        own = self._open.items()
+        squares = self._group.all_reduce({name: sums.cpu().double().numpy() for name, (sums, _) in own})
+        counts = self._group.all_reduce({name: tokens for name, (_, tokens) in own})
+        for name, sums in squares.items():
+            if not np.isfinite(sums).all():
                 raise BrokenModelError(
                     f"The input of {name} became NaN or infinite during calibration.",
                     "A weight before it is broken: `gguf convert` or `gguf verify` names the tensor.",
                 )
             require_storable(name, sums)
-            self._store[f"sums/{name}"], self._store[f"counts/{name}"] = sums, counts
+            self._store[f"sums/{name}"], self._store[f"counts/{name}"] = sums, counts[name]
         if self._components:
             self._components.move_to(self._store)
         self._open.clear()

@@ -18,6 +18,7 @@ from ggufkit.engine.network import Network
 from ggufkit.format.model import Floats, TensorInfo
 from ggufkit.quantize.gptq.yaqa import GradientHessians, HessianCollector
 from ggufkit.runtime.errors import BrokenModelError
+from ggufkit.runtime.group import Group
 from ggufkit.runtime.progress import Reporter
 from ggufkit.storage.store import Store
 
@@ -92,8 +93,8 @@ def measure_sensitivities(
     for _ in store.steps_left(1):
         with machine.workers(machine.threads) as pool:
             backward = Backward(network, chunks, machine, pool, work)
-            collector = HessianCollector(network, pool, machine.device, found, for_allocation)
-            components = ComponentSums(network, machine.device)
+            collector = HessianCollector(network, pool, machine, found, for_allocation)
+            components = ComponentSums(network, machine.device, machine.group)
             for step in backward.run(partial(reporter.task, "Measuring sensitivities")):
                 sums = _StepSums(network, machine.device)
                 for gradient in (gradient for gradients in step for gradient in gradients):
@@ -103,7 +104,7 @@ def measure_sensitivities(
                         machine.device.retrying(measure)()
                     if hessians:
                         collector.add(gradient)
-                sums.add_to(found)
+                sums.add_to(found, machine.group)
                 components.move_to(found)
                 collector.end_step()
             collector.end()
@@ -149,19 +150,23 @@ class _StepSums:
         terms = [*columns, device.column_squares(gradient.grad_output), firsts.sum(0, keepdim=True)]
         return torch.cat(terms).to(device.widest_float)
 
-    def add_to(self, store: Store) -> None:
+    def add_to(self, store: Store, group: Group) -> None:
         for (name, expert), total in self._sums.items():
             found, terms = self._found[name], total.cpu().numpy()
             found.columns[expert] += terms[: (width := found.columns.shape[1])]
             found.squares[expert] += terms[width : 2 * width]
             found.rows[expert] += terms[2 * width : -1]
             found.first_token += float(terms[-1])
-        for name, found in self._found.items():
-            if not all(np.isfinite(values).all() for values in (found.columns, found.squares, found.rows)):
+        own = {
+            (name, field.name): np.asarray(getattr(found, field.name))
+            for name, found in self._found.items()
+            for field in fields(found)
+        }
+        for (name, part), values in group.all_reduce(own).items():
+            if part != "first_token" and not np.isfinite(values).all():
                 raise BrokenModelError(
                     f"The values around {name} became NaN or infinite during calibration.",
                     "A weight is broken: `gguf convert` or `gguf verify` names the tensor.",
                 )
-            for field in fields(found):
-                key = f"sensitivity/{field.name}/{name}"
-                store[key] = np.asarray(getattr(found, field.name) + store.get(key, 0))
+            key = f"sensitivity/{part}/{name}"
+            store[key] = np.asarray(values + store.get(key, 0))

@@ -1,5 +1,6 @@
 """A Hessian, factorised into the order and the feedback with which to round."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from ggufkit.format.model import Floats, TensorType
 from ggufkit.quantize.codecs.blocks import rounding_loss
 from ggufkit.quantize.codecs.registry import BLOCK_CODECS
 from ggufkit.quantize.gptq.outer_products import OuterProducts
+from ggufkit.runtime.group import Group, Key
 
 # Damping, as a share of each diagonal entry: a constant, and a multiple of width / tokens. A Hessian from a
 # little text fits that text too well, and the 0.01 that is usual elsewhere does harm on other domains.
@@ -22,9 +24,13 @@ class Hessian(NamedTuple):
     sums: Floats
     tokens: int
 
-    @classmethod
-    def of(cls, sums: OuterProducts) -> "Hessian":
-        return cls(sums.total(), sums.tokens)
+
+def hessians_of(sums: Mapping[Key, OuterProducts], group: Group) -> dict[Key, Hessian]:
+    """Over the tokens of all ranks, for each key that any has tokens for."""
+    own = {key: each for key, each in sums.items() if each.tokens}
+    totals = group.all_reduce({key: each.total() for key, each in own.items()})
+    tokens = group.all_gather({key: each.tokens for key, each in own.items()})
+    return {key: Hessian(total, sum(each.get(key, 0) for each in tokens)) for key, total in totals.items()}
 
 
 class Grouping(NamedTuple):

@@ -20,7 +20,7 @@ from ggufkit.engine.outliers import clipping, norms, scaled
 from ggufkit.engine.runner import make_batches
 from ggufkit.engine.weights import Weights
 from ggufkit.format.model import Floats
-from ggufkit.quantize.gptq.factors import Hessian
+from ggufkit.quantize.gptq.factors import Hessian, hessians_of
 from ggufkit.quantize.gptq.outer_products import OuterProducts
 from ggufkit.runtime.threads import Result
 
@@ -50,7 +50,7 @@ class LayerInputs:
         self, network: Network, chunks: Chunks, machine: Machine, pool: Executor, activations: ActivationStore
     ) -> None:
         self._network, self._machine, self._pool, self._activations = network, machine, pool, activations
-        self._batches = make_batches(network, chunks, machine)
+        self._batches = make_batches(network, machine.group.share(chunks), machine)
         self.weights = Weights(network, machine.device, bits=16)  # the quantized model's
         self._weights = {
             _REFERENCE: Weights(network, machine.device, bits=16),
@@ -89,7 +89,8 @@ class LayerInputs:
             hessian.add(y)
             errors.add(error, y)
         self._reference_has_advanced, self._has_last_input = is_last, is_residual
-        return Statistics({0: Hessian.of(hessian)}, errors.total(), is_residual)
+        found = hessians_of({"inputs": hessian, "errors": errors}, self._machine.group)
+        return Statistics({0: found["inputs"]}, found["errors"].sums, is_residual)
 
     def advance(self, stage: Stage) -> None:
         """Takes both models through a step whose matrices have all been quantized."""
@@ -134,7 +135,7 @@ class LayerInputs:
         for seen in self._each_batch(inputs):
             for expert, y in seen:
                 hessians[expert].add(y)
-        return Statistics({expert: Hessian.of(sums) for expert, sums in hessians.items()})
+        return Statistics(hessians_of(hessians, self._machine.group))
 
     def _input_of(
         self, name: str, model: str, stage: Stage, index: int, activations: Activations, finish: bool

@@ -1,10 +1,12 @@
 """Quantizing a model in the order that it runs, each matrix calibrated on the quantized ones before it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import groupby
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -45,7 +47,7 @@ def run_gptq(
 ) -> Mapping[str, np.ndarray]:
     """Gives `writer` each matrix that the forward pass uses. Returns how many tokens each expert saw."""
     with machine.workers(machine.threads) as pool:
-        activations = ActivationStore(store, machine.device)
+        activations = ActivationStore(store, machine.device, machine.group)
         inputs = LayerInputs(network, chunks, machine, pool, activations)
         gptq = _Gptq(network, writer, measurements, inputs, machine, pool, store)
         gptq.write_finished()
@@ -58,6 +60,31 @@ def run_gptq(
             gptq.quantize_stage(stages[index])
             advance(1)
     return store.part("tokens")
+
+
+class _Block(NamedTuple):
+    """Rows of one expert, which no other rows affect."""
+
+    source: Tensor
+    expert: int
+    rows: slice
+    first: int  # among all the tensor's rows
+
+
+_Job = list[_Block]  # of one expert
+
+
+def _jobs(sources: Sequence[Tensor], experts: int, ranks: int) -> list[_Job]:
+    """A block each, unless there are experts enough for all ranks. Then only one factorises each Hessian."""
+    jobs, counts = [], [source.row_count // experts for source in sources]
+    for expert in range(experts):
+        blocks = [
+            _Block(source, expert, slice(start, min(start + ROW_BLOCK, count)), expert * count + start)
+            for source, count in zip(sources, counts, strict=True)
+            for start in range(0, count, ROW_BLOCK)
+        ]
+        jobs += [blocks] if experts >= ranks > 1 else [[block] for block in blocks]
+    return jobs
 
 
 @dataclass(frozen=True)
@@ -103,33 +130,40 @@ class _Gptq:
         }
 
     def _quantize(self, names: Sequence[str], statistics: Statistics) -> None:
-        """Matrices that share an input."""
+        """Matrices that share an input. Each rank rounds some of their rows, and gets them all."""
         self.inputs.release()
-        choices = [self.writer.waiting[name] for name in names]
-        counts = np.zeros(self.network.experts(names[0]), np.int64)
-        for expert in range(len(counts)):
-            hessian = statistics.hessians.pop(expert, None)
-            counts[expert] = hessian.tokens if hessian else 0
-            factor = cache(partial(self._factor, hessian, choices[0].source))
-            for choice in choices:
-                self._round(choice.source, expert, factor(Grouping.of(choice.type)), statistics)
+        group, counts = self.machine.group, np.zeros(self.network.experts(names[0]), np.int64)
+        counts[list(statistics.hessians)] = [hessian.tokens for hessian in statistics.hessians.values()]
+        sources = [self.writer.waiting[name].source for name in names]
+        jobs = _jobs(sources, len(counts), group.size)
+        rounded = group.joined(self._round_jobs(group.share(jobs), statistics), len(jobs))
+        for job, pieces in zip(jobs, rounded, strict=True):
+            for block, quantized in zip(job, pieces, strict=True):
+                self.writer.put(name := block.source.name, block.first, quantized)
+                self.store[f"rounded/{name}/{block.first}"] = quantized.data
+                self.store[f"intended/{name}/{block.first}"] = quantized.intended
         self.store[f"tokens/{names[0]}"] = counts
         for name in names:
             self.inputs.weights.substitute(self.writer.close(name))
 
-    def _round(self, source: Tensor, expert: int, columns: Factor, statistics: Statistics) -> None:
+    def _round_jobs(self, jobs: Sequence[_Job], statistics: Statistics) -> Iterator[list[QuantizedTensor]]:
+        for expert, own in groupby(jobs, lambda job: job[0].expert):
+            factor = cache(partial(self._factor, statistics.hessians.pop(expert, None), jobs[0][0].source))
+            for job in own:
+                yield [self._round(block, factor(self._grouping(block)), statistics) for block in job]
+
+    def _grouping(self, block: _Block) -> Grouping:
+        return Grouping.of(self.writer.waiting[block.source.name].type)
+
+    def _round(self, block: _Block, columns: Factor, statistics: Statistics) -> QuantizedTensor:
+        source, _, rows, first = block
         kind = self.writer.waiting[source.name].type
-        count = source.row_count // self.network.experts(source.name)
-        for start in range(0, count, ROW_BLOCK):
-            rows, first = slice(start, min(start + ROW_BLOCK, count)), expert * count + start
-            weights = load(source.rows(first, expert * count + rows.stop)).numpy()
-            check_range(source.name, float(np.abs(weights).max()), kind)
-            weights = self._corrected(weights, rows, columns, statistics)
-            row_factor = self.measurements.hessians.row_factor(source.name, start)
-            quantized = round_matrix(weights, kind, columns, row_factor, self.pool, self.machine.threads)
-            self.writer.put(source.name, first, quantized)
-            self.store[f"rounded/{source.name}/{first}"] = quantized.data
-            self.store[f"intended/{source.name}/{first}"] = quantized.intended[:_CHECKED_ROWS]
+        weights = load(source.rows(first, first + rows.stop - rows.start)).numpy()
+        check_range(source.name, float(np.abs(weights).max()), kind)
+        weights = self._corrected(weights, rows, columns, statistics)
+        row_factor = self.measurements.hessians.row_factor(source.name, rows.start)
+        quantized = round_matrix(weights, kind, columns, row_factor, self.pool, self.machine.threads)
+        return QuantizedTensor(quantized.data, quantized.intended[:_CHECKED_ROWS].copy())
 
     def _corrected(self, weights: Floats, rows: slice, columns: Factor, statistics: Statistics) -> Floats:
         """As in Qronos: toward the weights that give the reference's output from the quantized input."""

@@ -17,10 +17,17 @@ from torch import Tensor
 
 from ggufkit.engine.activations import from_numpy, to_numpy
 from ggufkit.engine.backward import Gradient
-from ggufkit.engine.device import Device
+from ggufkit.engine.machine import Machine
 from ggufkit.engine.network import Network, Role
 from ggufkit.quantize.codecs.blocks import USUAL_SUB_BLOCK
-from ggufkit.quantize.gptq.factors import Factor, Grouping, Hessian, factorise_columns, factorise_rows
+from ggufkit.quantize.gptq.factors import (
+    Factor,
+    Grouping,
+    Hessian,
+    factorise_columns,
+    factorise_rows,
+    hessians_of,
+)
 from ggufkit.quantize.gptq.outer_products import OuterProducts
 from ggufkit.quantize.plan.mixes import is_quantizable
 from ggufkit.storage.store import Store
@@ -55,16 +62,16 @@ class HessianCollector:
     """Sums a backward pass's gradients. With `for_allocation`, it also estimates each `share_left`."""
 
     def __init__(
-        self, network: Network, pool: Executor, device: Device, store: Store, for_allocation: bool
+        self, network: Network, pool: Executor, machine: Machine, store: Store, for_allocation: bool
     ) -> None:
         self._roles = {
             n: role for n, role in network.roles.items() if is_quantizable(network.model.tensors[n])
         }
         self._pool = pool
-        self._device = device
+        self._device, self._group = machine.device, machine.group
         self._store = store
         self._for_allocation = for_allocation
-        new_sum = partial(OuterProducts, pool, device)
+        new_sum = partial(OuterProducts, pool, machine.device)
         self._rows = defaultdict[tuple[str, int], OuterProducts](new_sum)
         self._inputs = defaultdict[str, OuterProducts](new_sum)
         self._embeddings = defaultdict[str, OuterProducts](new_sum)
@@ -86,15 +93,15 @@ class HessianCollector:
                 self._rows[name, index * ROW_BLOCK].add(block)
 
     def end_step(self) -> None:
-        for (name, first_row), sums in self._rows.items():
-            self._store[f"rows/{name}/{first_row}"] = to_numpy(torch.from_numpy(sums.total()).bfloat16())
-            self._store[f"tokens/{name}"] = np.array(sums.tokens)
+        for (name, first_row), (sums, tokens) in hessians_of(self._rows, self._group).items():
+            self._store[f"rows/{name}/{first_row}"] = to_numpy(torch.from_numpy(sums).bfloat16())
+            self._store[f"tokens/{name}"] = np.array(tokens)
         self._rows.clear()
-        for name, sums in self._embeddings.items():
-            for key, more in ((f"embedding/{name}", sums.total()), (f"tokens/{name}", sums.tokens)):
+        for name, (sums, tokens) in hessians_of(self._embeddings, self._group).items():
+            for key, more in ((f"embedding/{name}", sums), (f"tokens/{name}", tokens)):
                 self._store[key] = np.asarray(more + self._store.get(key, 0))
         self._embeddings.clear()
-        self._estimate_shares({name: Hessian.of(sums) for name, sums in self._inputs.items()})
+        self._estimate_shares(hessians_of(self._inputs, self._group))
         self._inputs.clear()
 
     def end(self) -> None:
@@ -103,13 +110,14 @@ class HessianCollector:
                 self._estimate_shares({name: hessian})
 
     def _estimate_shares(self, inputs: Mapping[str, Hessian]) -> None:
-        def estimate(name: str, hessian: Hessian) -> None:
-            rows = GradientHessians(self._store).row_factor(name, 0)
+        def estimate(name: str) -> float:
+            hessian, rows = inputs[name], GradientHessians(self._store).row_factor(name, 0)
             columns = factorise_columns(*hessian, Grouping(math.gcd(len(hessian.sums), USUAL_SUB_BLOCK)))
-            share = columns.share_left * (rows.share_left if rows else 1)
-            self._store[f"left/{name}"] = np.array(share)
+            return columns.share_left * (rows.share_left if rows else 1)
 
-        list(self._pool.map(estimate, inputs, inputs.values()))
+        own = self._pool.map(estimate, self._group.share(list(inputs)))
+        for name, share in zip(inputs, self._group.joined(own, len(inputs)), strict=True):
+            self._store[f"left/{name}"] = np.array(share)
 
 
 def _tempered(gradient: Tensor) -> Tensor:

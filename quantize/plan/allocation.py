@@ -11,6 +11,7 @@ from ggufkit.quantize.plan.costs import Trial, trusted_effects, try_types
 from ggufkit.quantize.plan.file_plan import Choice, FilePlan
 from ggufkit.quantize.plan.target import TargetSize, possible_sizes
 from ggufkit.quantize.sensitivity import Sensitivity
+from ggufkit.runtime.group import Group
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.threads import in_order
 
@@ -72,6 +73,7 @@ def measure_options(
     sensitivities: Mapping[str, Sensitivity],
     share_left: Callable[[str], float],
     pool: Executor,
+    group: Group,
     reporter: Reporter,
 ) -> list[list[Option]]:
     """Each tensor's possible types, which serve any size.
@@ -79,12 +81,14 @@ def measure_options(
     `share_left` says how much of a tensor's round-to-nearest error will be left, which GPTQ lowers.
     """
 
-    def trial_of(tensor: Tensor) -> Trial:
-        return try_types(tensor, sensitivities.get(tensor.name))
+    def trial_of(tensor: Tensor) -> tuple[float, dict[TensorType, float]]:
+        trial = try_types(tensor, sensitivities.get(tensor.name))
+        return trial.effect, trial.errors
 
     advance, trials = reporter.task("Choosing types", len(tensors)), []
-    for trial in in_order(pool, trial_of, tensors, ahead=64):
-        trials.append(trial)
+    own = in_order(pool, trial_of, group.share(tensors), ahead=64)
+    for tensor, found in zip(tensors, group.joined(own, len(tensors)), strict=True):
+        trials.append(Trial(tensor, *found))
         advance(1)
     return [
         _options(trial, effect, share_left(trial.tensor.name))

@@ -5,6 +5,8 @@ import io
 import os
 import signal
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -15,8 +17,8 @@ from ggufkit.cli.evaluate import evaluate
 from ggufkit.cli.imatrix import imatrix
 from ggufkit.cli.inspect import inspect
 from ggufkit.cli.modelfile import modelfile
-from ggufkit.cli.pasted import PastedCommand
 from ggufkit.cli.quantize import quantize
+from ggufkit.cli.ranks import RankedCommand, is_rank, run_as_rank
 from ggufkit.cli.split import merge, split
 from ggufkit.cli.terminal import show_message
 from ggufkit.cli.tokenize import tokenize
@@ -32,7 +34,7 @@ app = typer.Typer(
 )
 _COMMANDS = quantize, convert, imatrix, inspect, verify, evaluate, modelfile, tokenize, edit, split, merge
 for command in _COMMANDS:
-    app.command("eval" if command is evaluate else None, cls=PastedCommand)(command)
+    app.command("eval" if command is evaluate else None, cls=RankedCommand)(command)
 
 
 def _show_version(asked: bool) -> None:
@@ -55,27 +57,31 @@ def _program(
     """
 
 
-def run(arguments: list[str]) -> int:
+def _show_error(message: str) -> None:
+    show_message("error", message)
+
+
+def run(arguments: list[str], show_error: Callable[[str], None] = _show_error) -> int:
     """Run one command line, and give its exit status."""
+
+    def fail(message: str, status: int = 1) -> int:
+        show_error(message)
+        return status
+
     try:
         app(arguments, prog_name="gguf")
     except SystemExit as ending:
         return ending.code if isinstance(ending.code, int) else int(ending.code is not None)
     except GgufkitError as error:
-        return _fail(error.for_command_line, 2 if error.usage else 1)
+        return fail(error.for_command_line, 2 if error.usage else 1)
     except OSError as error:
-        return _fail(f"{error.filename}: {error.strerror}." if error.filename else f"{error}.")
+        return fail(f"{error.filename}: {error.strerror}." if error.filename else f"{error}.")
     except (MemoryError, RuntimeError) as error:
         # torch has no class of its own for running out of memory.
         if isinstance(error, RuntimeError) and "DefaultCPUAllocator" not in str(error):
             raise
-        return _fail("The machine ran out of memory.\nGive a lower --max-memory, or fewer --threads.")
+        return fail("The machine ran out of memory.\nGive a lower --max-memory, or fewer --threads.")
     return 0
-
-
-def _fail(message: str, status: int = 1) -> int:
-    show_message("error", message)
-    return status
 
 
 def main() -> None:
@@ -87,7 +93,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # a console may lack a model's script
     # Imports and vocabularies make a million small objects that live to the end. Walking them gains nothing.
     gc.set_threshold(200_000)
-    status = run(sys.argv[1:])
+    status = run_as_rank(partial(run, sys.argv[1:])) if is_rank() else run(sys.argv[1:])
     if status > 128:  # all is tidied, and Python's own exit would wait for a download to end
         sys.stdout.flush()
         os._exit(status)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ggufkit.engine.device import Device, Resident
+from ggufkit.runtime.group import ALONE, Group
 from ggufkit.storage.store import Store
 
 # One batch's hidden states, under HIDDEN, and whatever its steps have left for later ones.
@@ -32,9 +33,9 @@ def from_numpy(array: np.ndarray) -> Tensor:
 class ActivationStore:
     """All activations of a pass, each batch's under a key. It starts with what an interrupted run saved."""
 
-    def __init__(self, store: Store, device: Device) -> None:
+    def __init__(self, store: Store, device: Device, group: Group = ALONE) -> None:
         self._store, self._arrays = store, store.part("activations")
-        self._device = device
+        self._device, self._group = device, group
         self._on_gpu: dict[str, Tensor] = {}
         self._unsaved: set[str] = set()
         self._saved_at = time.monotonic()
@@ -87,7 +88,8 @@ class ActivationStore:
         self._on_gpu.clear()
 
     def _save(self) -> None:
-        if not self._unsaved or time.monotonic() - self._saved_at >= _SECONDS_BETWEEN_SAVES:
+        is_due = time.monotonic() - self._saved_at >= _SECONDS_BETWEEN_SAVES
+        if all(self._group.all_gather(is_due or not self._unsaved)):  # ranks save together
             self.flush()
             self._store.save()
             self._saved_at = time.monotonic()

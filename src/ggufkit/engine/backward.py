@@ -167,18 +167,18 @@ class Backward:
         self, network: Network, chunks: Chunks, machine: Machine, pool: Executor, store: Store
     ) -> None:
         self._network, self._machine, self._pool, self._store = network, machine, pool, store
-        self._batches = make_batches(network, chunks, machine)
-        self._activations = ActivationStore(store, machine.device)
+        self._batches = make_batches(network, machine.group.share(chunks), machine)
+        self._activations = ActivationStore(store, machine.device, machine.group)
         self._weights = Weights(network, machine.device, bits=16)
         self._is_pooled = network.model.purpose in (*POOLED, "projector")
 
     @property
     def predictions(self) -> int:
-        """How many outputs the gradients are summed over."""
-        return int(self._store["predictions"])
+        """How many outputs the gradients are summed over, on all ranks."""
+        return sum(self._machine.group.all_gather(int(self._store["predictions"])))
 
     def run(self, start_task: Callable[[int], Advance]) -> Iterator[Iterator[list[Gradient]]]:
-        """For each step from the head down, its matrices' gradients, a batch at a time.
+        """For each step from the head down, its matrices' gradients, a batch of this rank's at a time.
 
         The store is saved when the next step is asked for, and an interrupted run goes on from there.
         """
@@ -206,7 +206,7 @@ class Backward:
 
         def jobs() -> Iterator[_HeadJob]:
             """Some rows of one chunk, with their batch, a seed, and whether their logits are ever used."""
-            chunks = count()
+            chunks = count(self._machine.group.rank, self._machine.group.size)  # places in all the text
             for index, batch in enumerate(self._batches):
                 hidden = device.retrying(partial(self._activations.tensor, f"{index}"))
                 for sequence, chunk in zip(batch.stacks[-1].sequences(hidden), chunks, strict=False):

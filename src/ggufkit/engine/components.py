@@ -3,9 +3,10 @@
 They are those of the correlations, so that a few large columns do not take them all.
 """
 
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from ggufkit.engine.batch import Tokens
 from ggufkit.engine.device import Device
 from ggufkit.engine.network import Network, Role
 from ggufkit.engine.runner import Addition
+from ggufkit.runtime.group import ALONE, Group
 from ggufkit.storage.store import Store
 
 _KEY = "components/"
@@ -62,36 +64,24 @@ class _Sample(NamedTuple):
 class _Components:
     """A subspace iteration that takes one step with each batch. Its result stands for the earlier ones."""
 
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self, device: Device, ranks: int) -> None:
+        self._device, self._enough = device, _ENOUGH_TOKENS // ranks
         self._sums: _Sample | None = None  # whose rows stand for all rows so far
         self._tokens = 0
 
     @property
     def is_full(self) -> bool:
-        return self._tokens >= _ENOUGH_TOKENS
+        return self._tokens >= self._enough
 
     def add(self, sample: _Sample) -> None:
         if not self.is_full:
             self._sums = self._device.retrying(lambda: self._with(sample))
             self._tokens += len(sample.rows)
 
-    def result(self, with_sink: bool) -> np.ndarray:
-        """[1 + rank, column]: the attention sink, and then the strongest first.
-
-        Each entry's square is the share of that column's energy that the component is trusted to explain.
-        """
+    def sketch(self) -> "_Sketch":
         assert self._sums, "after a batch"
         rows, squares, first, firsts = (part.cpu().double().numpy() for part in self._sums)
-        sink = first / np.sqrt(firsts.clip(min=1))
-        energies = squares + np.square(sink)
-        scales = np.where(energies > 0, energies + _FAINT * np.median(energies), np.inf) ** -0.5
-        if not np.isfinite(rows := rows * scales).all():  # whoever sums the squares names the cause
-            return np.zeros((1, len(squares)), np.float16)
-        strongest = np.linalg.eigh(rows @ rows.T)[1].T[::-1][: _rank_for(len(squares))] @ rows
-        strongest /= np.linalg.norm(strongest, axis=0).clip(min=1)
-        trust = 1 / (1 + _DAMPING[0] + _DAMPING[1] / self._tokens)
-        return np.asarray(np.vstack([sink * scales * with_sink, strongest]) * trust**0.5, np.float16)
+        return _Sketch(rows, squares, first, firsts, self._tokens)
 
     def _with(self, sample: _Sample) -> _Sample:
         device, rows, width = self._device, sample.rows.float(), sample.rows.shape[1]
@@ -105,6 +95,35 @@ class _Components:
         return sample._replace(rows=found)
 
 
+class _Sketch(NamedTuple):
+    """A `_Sample` that stands for so many tokens, in main memory."""
+
+    rows: np.ndarray
+    squares: np.ndarray
+    first: np.ndarray
+    firsts: np.ndarray
+    tokens: int
+
+    def plus(self, other: "_Sketch") -> "_Sketch":
+        return _Sketch(np.vstack([self.rows, other.rows]), *map(operator.add, self[1:], other[1:]))
+
+    def components(self, with_sink: bool) -> np.ndarray:
+        """[1 + rank, column]: the attention sink, and then the strongest first.
+
+        Each entry's square is the share of that column's energy that the component is trusted to explain.
+        """
+        rows, squares, first, firsts, tokens = self
+        sink = first / np.sqrt(firsts.clip(min=1))
+        energies = squares + np.square(sink)
+        scales = np.where(energies > 0, energies + _FAINT * np.median(energies), np.inf) ** -0.5
+        if not np.isfinite(rows := rows * scales).all():  # whoever sums the squares names the cause
+            return np.zeros((1, len(squares)), np.float16)
+        strongest = np.linalg.eigh(rows @ rows.T)[1].T[::-1][: _rank_for(len(squares))] @ rows
+        strongest /= np.linalg.norm(strongest, axis=0).clip(min=1)
+        trust = 1 / (1 + _DAMPING[0] + _DAMPING[1] / tokens)
+        return np.asarray(np.vstack([sink * scales * with_sink, strongest]) * trust**0.5, np.float16)
+
+
 def _inverse_energies(squares: Tensor) -> Tensor:
     return (1 / (squares + _FAINT * squares.median())).nan_to_num(0, 0)
 
@@ -112,13 +131,13 @@ def _inverse_energies(squares: Tensor) -> Tensor:
 class ComponentSums:
     """The components of the matrices that are running. Experts' would be too many and too noisy."""
 
-    def __init__(self, network: Network, device: Device) -> None:
+    def __init__(self, network: Network, device: Device, ranks: Group = ALONE) -> None:
         groups = [group for stage in network.layer_stages for group in stage.groups]
         self._groups = {group[0]: group for group in groups if not network.roles[group[0]].is_stack}
         if head := head_of(network):
             self._groups[head] = (head,)
-        self._head, self._device = head, device
-        self._open = defaultdict[str, _Components](partial(_Components, device))
+        self._head, self._device, self._ranks = head, device, ranks
+        self._open = defaultdict[str, _Components](partial(_Components, device, ranks.size))
 
     def measure(self, name: str, x: Tensor, tokens: Tokens) -> Addition:
         """As an `Observer` does."""
@@ -128,8 +147,11 @@ class ComponentSums:
         return lambda: self._open[name].add(sample)
 
     def move_to(self, store: Store) -> None:
-        for first, found in self._open.items():
-            result = found.result(with_sink=first != self._head)  # whose logits are never sampled
+        """Those of all ranks' inputs together."""
+        found = self._ranks.all_gather({first: each.sketch() for first, each in self._open.items()})
+        for first in dict.fromkeys(first for sketches in found for first in sketches):
+            whole = reduce(_Sketch.plus, (sketches[first] for sketches in found if first in sketches))
+            result = whole.components(with_sink=first != self._head)  # whose logits are never sampled
             store.update((_KEY + name, result) for name in self._groups[first])
         self._open.clear()
 

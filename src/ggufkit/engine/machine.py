@@ -5,13 +5,14 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 from threadpoolctl import threadpool_limits
 
 from ggufkit.engine.cpu import settle_vector_math
 from ggufkit.engine.device import CPU, Device
+from ggufkit.runtime.group import ALONE, Group, current_group
 from ggufkit.runtime.threads import Job, Result
 from ggufkit.runtime.torch_modes import full_precision
 
@@ -24,6 +25,12 @@ class Machine:
     device: Device = CPU
     at_once: int | None = None  # batches being worked on, if fewer than the threads
     weight_room: float = math.inf  # bytes of float32 matrices in memory
+    group: Group = field(default_factory=current_group)  # all of whose ranks must run each pass
+
+    @property
+    def alone(self) -> "Machine":
+        """For a pass that the other ranks take no part in."""
+        return replace(self, group=ALONE)
 
     @property
     def ahead(self) -> int:

@@ -40,7 +40,9 @@ class Observer(Protocol):
 
 
 def make_batches(network: Network, chunks: Chunks, machine: Machine) -> list[Batch]:
-    device, groups = machine.device, batched(chunks, batch_tokens(network, chunks, machine.device))
+    """A rank may have no chunks."""
+    device = machine.device
+    groups = batched(chunks, batch_tokens(network, chunks, device)) if chunks else []
     return [device.retrying(partial(Batch.of, group, network, device)) for group in groups]
 
 
@@ -69,7 +71,7 @@ class Runner:
         Chunks share no context. `advance` counts each chunk once for each of the network's `layer_stages`.
         """
         device, batches = self._machine.device, make_batches(self._network, chunks, self._machine)
-        activations = ActivationStore(store, device)
+        activations = ActivationStore(store, device, self._machine.group)
         self.run(batches, activations, observer, advance)
         activations.flush()
         stored = ActivationStore(store, CPU)
@@ -139,7 +141,7 @@ class Runner:
             return measured
 
         is_partial = not weights.are_resident and stage.prefix and weights.bytes_of([stage]) > room
-        is_done = False
+        is_done = not batches
         while not is_done:
             load = PartialLoad(room) if is_partial else None
             results = device.map(pool, partial(run_batch, load), range(len(batches)), 2 * self._machine.ahead)

@@ -16,6 +16,7 @@ from ggufkit.engine.hparams import Rope
 from ggufkit.engine.outliers import clipping, norms, scaled
 from ggufkit.engine.rope import rotate, rotations
 from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.group import current_group
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.torch_modes import full_precision
 
@@ -27,24 +28,29 @@ Operation = Callable[[Device, Draw], Tensor]
 
 
 def open_device(name: str, reporter: Reporter) -> Device:
-    """`name` is auto, cpu, mps, cuda or cuda:N."""
+    """`name` is auto, cpu, mps, cuda or cuda:N. Without N, a machine's ranks take its GPUs in turn."""
+    group = current_group()
     gpus, has_mps = torch.cuda.device_count(), torch.backends.mps.is_available()
     if is_automatic := name == "auto":
         name = "cuda" if gpus and torch.cuda.is_available() else "mps" if has_mps else "cpu"
     if name == "cpu":
         return CPU
+    if name == "cuda" and gpus and group.local_rank:
+        name = f"cuda:{group.local_rank % gpus}"
     if not (has_mps if name == "mps" else int(name.partition(":")[2] or 0) < gpus):
         raise GgufkitError(
             f"torch {torch.__version__} finds no device {name}.",
             "Use --device cpu, or install a build of torch for that device.",
         )
     try:
-        return checked(_open_gpu(name, reporter))
+        gpu = checked(_open_gpu(name, reporter))
     except GgufkitError as error:
         if not is_automatic:
             raise
         reporter.note(f"The CPU is used, because {name} failed its self-check. {error.message}")
         return CPU
+    group.offer(gpu)
+    return gpu
 
 
 def _open_gpu(name: str, reporter: Reporter) -> Gpu:

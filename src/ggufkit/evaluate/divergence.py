@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count
+from itertools import chain, count
 
 import numpy as np
 import torch
@@ -55,7 +55,10 @@ def scored_count(model: Model, chunk: Sequence[int]) -> int:
 
 @dataclass
 class Reference:
-    """A model whose layers have run. Only the first `vocabulary` tokens are compared."""
+    """A model whose layers have run. Only the first `vocabulary` tokens are compared.
+
+    Each rank runs its share of the chunks, and gets the scores of them all.
+    """
 
     model: Model
     chunks: Chunks
@@ -67,6 +70,7 @@ class Reference:
 
     def __post_init__(self) -> None:
         self.chunks = [chunk for chunk in self.chunks if scored_count(self.model, chunk)]
+        self._own = self.machine.group.share(self.chunks)
         self._states = self._scored_states(self.model, "the reference", self.store.part("reference"))
         _require_finite(all(np.isfinite(state).all() for state in self._states.values()))
 
@@ -94,9 +98,9 @@ class Reference:
     def _scored_states(self, model: Model, name: str, pieces: Store) -> Store:
         """The head's input at the scored positions, in a piece for each job."""
         network, running, jobs = network_of(model), self.store.part("running"), count()
-        advance = self.reporter.task(f"Running {name}", len(network.layer_stages) * len(self.chunks))
-        final = Runner(network, self.machine).final_states(self.chunks, running, advance=advance)
-        for chunk, state in zip(self.chunks, final, strict=True):
+        advance = self.reporter.task(f"Running {name}", len(network.layer_stages) * len(self._own))
+        final = Runner(network, self.machine).final_states(self._own, running, advance=advance)
+        for chunk, state in zip(self._own, final, strict=True):
             for piece in _jobs(state[-1 - scored_count(self.model, chunk) : -1].numpy()):
                 pieces[str(next(jobs))] = piece
         running.clear()
@@ -104,8 +108,9 @@ class Reference:
 
     def _compare(self, model: Model, name: str) -> list[Comparison]:
         states = self._scored_states(model, name, self.store.part("file"))
-        scored = (np.array(chunk[-scored_count(self.model, chunk) :], np.int64) for chunk in self.chunks)
-        comparisons = [Comparison(next_tokens) for ids in scored for next_tokens in _jobs(ids)]
+        scored = (np.array(chunk[-scored_count(self.model, chunk) :], np.int64) for chunk in self._own)
+        by_chunk = [[Comparison(next_tokens) for next_tokens in _jobs(ids)] for ids in scored]
+        comparisons = list(chain.from_iterable(by_chunk))
         networks = network_of(self.model), network_of(model)
         firsts = range(0, self.vocabulary, _SLICE_TOKENS)
         advance = self.reporter.task(f"Scoring {name}", len(firsts) * len(comparisons))
@@ -123,7 +128,7 @@ class Reference:
                 for _ in in_order(pool, work, range(len(comparisons)), ahead=2 * self.machine.ahead):
                     advance(1)
         _require_finite(all(part.reference.finite for part in comparisons))
-        return comparisons
+        return list(chain.from_iterable(self.machine.group.joined(by_chunk, len(self.chunks))))
 
 
 def _require_finite(finite: bool) -> None:

@@ -21,10 +21,11 @@ def pooled_outputs(
 ) -> list[Doubles]:
     """Each chunk's embedding or logits, as one row. Without pooling, there is a row for each token."""
     runner = Runner(network := network_of(model), machine)
-    advance = reporter.task(f"Running {name}", len(network.layer_stages) * len(chunks))
-    outputs = [runner.head(state).numpy() for state in runner.final_states(chunks, store, advance=advance)]
+    own = machine.group.share(chunks)
+    advance = reporter.task(f"Running {name}", len(network.layer_stages) * len(own))
+    outputs = [runner.head(state).numpy() for state in runner.final_states(own, store, advance=advance)]
     store.clear()
-    return outputs
+    return list(machine.group.joined(outputs, len(chunks)))
 
 
 def cosine_distances(wanted: Sequence[Doubles], found: Sequence[Doubles]) -> Doubles | None:

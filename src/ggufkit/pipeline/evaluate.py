@@ -12,6 +12,7 @@ from ggufkit.format.reader import read_model
 from ggufkit.format.shards import SHARD_NAME
 from ggufkit.imatrix.formats import holds_imatrix
 from ggufkit.pipeline.advice import ranked
+from ggufkit.pipeline.agreement import require_same_inputs
 from ggufkit.pipeline.calibration import CalibrationData, open_corpus, tokenize_corpus
 from ggufkit.pipeline.results import Evaluation, FileScore
 from ggufkit.pipeline.scheduler import Schedule, Scheduler
@@ -19,6 +20,7 @@ from ggufkit.pipeline.score_plot import plot_evaluation
 from ggufkit.pipeline.source import is_from_gguf, locate_file, open_model
 from ggufkit.pipeline.specs import Calibration, Compute, Source, StrPath
 from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.group import current_group
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.units import plural
 from ggufkit.storage.output import Output
@@ -35,7 +37,7 @@ def evaluate(
     plot: Output | None,
     reporter: Reporter,
 ) -> Evaluation:
-    scheduler = Scheduler(compute, reporter)
+    scheduler, plot = Scheduler(compute, reporter), plot if current_group().is_first else None
     if plot:
         check_plot(plot)
     corpus = open_corpus(text, reporter, for_evaluation=True)
@@ -53,6 +55,7 @@ def evaluate(
     data = tokenize_corpus(corpus, original, reporter)
     for name, model in named:
         require_positions(model, name, max(map(len, data.chunks)))
+    require_same_inputs([original, *(model for _, model in named)], data, compute.threads)
     result = Evaluation(
         reference=str(reference.model),
         reference_perplexity=None,

@@ -11,6 +11,7 @@ from ggufkit.imatrix.coverage import report_coverage
 from ggufkit.imatrix.formats import read_imatrix, write_imatrix
 from ggufkit.imatrix.matching import check_belongs, check_same_model, fingerprint
 from ggufkit.imatrix.statistics import Imatrix, merge
+from ggufkit.pipeline.agreement import require_same_inputs
 from ggufkit.pipeline.calibration import CalibrationData, open_corpus
 from ggufkit.pipeline.drafts import with_draft
 from ggufkit.pipeline.images import calibration_data, parts_for
@@ -21,6 +22,7 @@ from ggufkit.pipeline.source import open_parts
 from ggufkit.pipeline.specs import Calibration, Compute, Destination, Source
 from ggufkit.pipeline.upstream import inputs_of
 from ggufkit.runtime.budget import Footprint
+from ggufkit.runtime.group import current_group
 from ggufkit.runtime.progress import Reporter
 from ggufkit.storage.output import Output
 
@@ -58,7 +60,8 @@ class ImatrixPlan:
 
 def plan_imatrix(job: ImatrixJob, reporter: Reporter) -> ImatrixPlan:
     scheduler = Scheduler(job.compute, reporter)
-    earlier = [(path, read_imatrix(path, job.calibration.chunk_size)) for path in job.in_files]
+    in_files = job.in_files if current_group().is_first else ()
+    earlier = [(path, read_imatrix(path, job.calibration.chunk_size)) for path in in_files]
     corpus = open_corpus(job.calibration, reporter) if job.calibrates else None
     wanted = parts_for(corpus, job.source.parts) if corpus else Parts()
     if not (wanted.may_have_images or wanted.required):  # a projector gets no entries
@@ -80,12 +83,13 @@ def plan_imatrix(job: ImatrixJob, reporter: Reporter) -> ImatrixPlan:
             reporter.note("--process-output adds nothing: this model's output head is its embedding.")
     data = calibration_data(corpus, model, parts.get(MMPROJ), scheduler) if corpus and model else None
     data = data and with_draft(data, parts.get(MTP))
+    require_same_inputs(list(parts.values()), data, job.compute.threads)
     return ImatrixPlan(job, [imatrix for _, imatrix in earlier], data, output, scheduler)
 
 
 def preview(plan: ImatrixPlan) -> ImatrixFile:
     if not (data := plan.data):
-        return _describe(plan, merge(plan.earlier), None)
+        return current_group().on_first(lambda: _describe(plan, merge(plan.earlier), None))
     estimate = schedule_collection(data, plan.scheduler, plan.output.path).estimate
     if data.upstream:
         estimate = estimate.then(data.upstream.schedule(plan.scheduler, plan.output.path).estimate)
@@ -93,13 +97,14 @@ def preview(plan: ImatrixPlan) -> ImatrixFile:
 
 
 def execute(plan: ImatrixPlan, reporter: Reporter) -> ImatrixFile:
-    plan.output.check()
+    on_first = current_group().on_first
+    on_first(plan.output.check)
     if not plan.data:
-        return _write(plan, merge(plan.earlier), reporter)
+        return on_first(lambda: _write(plan, merge(plan.earlier), reporter))
     with inputs_of(plan.data, plan.scheduler, plan.output.path, reporter):
         schedule = schedule_collection(plan.data, plan.scheduler, plan.output.path)
         with collected(plan.data, schedule, reporter, process_output=plan.job.process_output) as imatrix:
-            return _write(plan, merge([*plan.earlier, imatrix]), reporter)
+            return on_first(lambda: _write(plan, merge([*plan.earlier, imatrix]), reporter))
 
 
 def _write(plan: ImatrixPlan, imatrix: Imatrix, reporter: Reporter) -> ImatrixFile:

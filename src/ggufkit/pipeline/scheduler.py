@@ -78,8 +78,10 @@ class Scheduler:
         threads, folder = self.compute.threads, self.work_folder(output)
         found, is_tight, spilled = self._budget(passes, disk, folder)
         machine = Machine(threads, self.device, found.jobs, found.weight_room)
-        estimate = Estimate(seconds(machine), found.peak, disk + spilled)
+        estimate = Estimate(seconds(machine) / machine.group.size, found.peak, disk + spilled)
         where = plural(threads, "thread") + ("" if self.device.name == "cpu" else f" and {self.device.name}")
+        if machine.group.size > 1:
+            where = f"{machine.group.size} ranks, each on {where}"
         self.reporter.note(
             f"{work} is estimated to take {human_duration(estimate.seconds)} on {where}, with "
             f"{human_size(estimate.memory)} of memory and {human_size(estimate.disk)} of working disk."

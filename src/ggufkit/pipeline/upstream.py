@@ -38,7 +38,10 @@ class Upstream:
 
     @contextmanager
     def computed(self, scheduler: Scheduler, output: Path, reporter: Reporter) -> Iterator[None]:
-        """The rows wait on the disk beside `output`. A block within another of these does no work."""
+        """The rows wait on the disk beside `output`. A block within another of these does no work.
+
+        Every rank gets them all, because later passes share out other selections of the chunks.
+        """
         from ggufkit.engine.runner import Runner
         from ggufkit.pipeline.working_data import temporary_data
 
@@ -49,10 +52,12 @@ class Upstream:
         with inputs_of(self.data, scheduler, output, reporter):
             schedule = self.schedule(scheduler, output)
             with temporary_data(schedule) as store:
-                advance = reporter.task(self._work, len(network.layer_stages) * len(chunks))
+                own = (group := schedule.machine.group).share(chunks)
+                advance = reporter.task(self._work, len(network.layer_stages) * len(own))
                 runner, work = Runner(network, schedule.machine), store.part("forward")
-                for index, rows in enumerate(runner.final_states(chunks, work, advance=advance)):
-                    store[f"{index}"] = rows.numpy()
+                states = (rows.numpy() for rows in runner.final_states(own, work, advance=advance))
+                for index, rows in enumerate(group.joined(states, len(chunks))):
+                    store[f"{index}"] = rows
                 work.clear()
                 self._store = store
                 try:

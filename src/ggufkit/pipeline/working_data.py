@@ -29,11 +29,12 @@ def numerics_of(machine: Machine) -> tuple[object, ...]:
     device = machine.device
     libraries = torch.__version__, np.__version__, torch.backends.cpu.get_cpu_capability()
     types = device.low_precision, device.has_int8, device.uses_our_kernels
-    return machine.threads, device.name, device.memory, types, libraries
+    return machine.threads, machine.group.size, device.name, device.memory, types, libraries
 
 
 def temporary_data(schedule: Schedule) -> AbstractContextManager[Store]:
-    return _opened(temporary_store(existing_folder(schedule.folder)), schedule, schedule.estimate.disk)
+    store = temporary_store(existing_folder(schedule.folder), schedule.machine.group)
+    return _opened(store, schedule, schedule.estimate.disk)
 
 
 def resumable_data(
@@ -42,14 +43,15 @@ def resumable_data(
     """Holds what an interrupted run for this output had saved. The output is written while it is open."""
     folder, size, output = existing_folder(schedule.folder), schedule.estimate.disk, schedule.output
     assert output, "only a stage that writes a file is resumed"
-    if folder.stat().st_dev == output.resolve().parent.stat().st_dev:
+    group = schedule.machine.group
+    if not group.is_first or folder.stat().st_dev == output.resolve().parent.stat().st_dev:
         size += output_size
     # Hashing all weights would mean reading them twice, so their files' sizes and times stand in.
     files = [*model.files[:1], *sorted(f for f in model.files if f.name.lower().endswith(_MODEL_SUFFIXES))]
     header = Layout(model.metadata, model.tensors.values()).unsplit.header
     weights = model.origin.encode() or file_stamps(files)
     key = cache_key([repr((options, numerics_of(schedule.machine))).encode(), header, weights])
-    return _opened(resumable_store(folder, output, key, reporter), schedule, size)
+    return _opened(resumable_store(folder, output, key, reporter, group), schedule, size)
 
 
 @contextmanager

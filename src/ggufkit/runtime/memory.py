@@ -8,6 +8,8 @@ from pathlib import Path
 
 import psutil
 
+from ggufkit.runtime.group import current_group
+
 # For versions 2 and 1 of Linux's control groups: the folder, the limit, and memory.stat's unreclaimable use.
 _GROUPS = (
     ("", "memory.max", "anon", "shmem"),
@@ -75,5 +77,6 @@ def container_room(root: Path = Path("/")) -> Iterator[int]:
 
 
 def reachable_bytes() -> int:
-    """The resident size that this process could grow to."""
-    return resident_bytes() + min([int(psutil.virtual_memory().available), *container_room()])
+    """The resident size that this process could grow to. The ranks on a machine divide what is free."""
+    free = min([int(psutil.virtual_memory().available), *container_room()])
+    return resident_bytes() + free // current_group().sharing_memory

@@ -8,17 +8,21 @@ from typing import TypeVar
 import numpy as np
 
 from ggufkit.runtime.errors import UsageError
+from ggufkit.runtime.group import current_group
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 
 def thread_count(requested: int | None) -> int:
-    """The threads to use. None, 0 and -1 mean all, within the affinity mask and a container's quota."""
+    """The threads to use. None, 0 and -1 mean all, within the affinity mask and a container's quota.
+
+    Ranks that have the same cores divide them.
+    """
     if requested in (None, 0, -1):
         from loky import cpu_count
 
-        return int(cpu_count())
+        return max(1, int(cpu_count()) // current_group().sharing_cores)
     if requested < 0:
         raise UsageError(f"Cannot run on {requested} threads.")
     return requested

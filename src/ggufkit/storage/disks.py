@@ -6,6 +6,8 @@ from pathlib import Path
 
 import psutil
 
+from ggufkit.runtime.group import current_group
+
 _MEMORY_FILE_SYSTEMS = {"tmpfs", "ramfs", "devtmpfs", "rootfs"}
 
 
@@ -19,6 +21,8 @@ def is_in_memory(folder: Path) -> bool:
 def disk_folder(wanted: Path | None = None) -> Path:
     """`wanted` or the temporary folder if it is on a disk, else a usual place that is, if there is one."""
     temporary = Path(tempfile.gettempdir())
+    if wanted and not current_group().is_first and not os.access(wanted, os.W_OK | os.X_OK):
+        wanted = None  # only rank 0's machine need have the output's folder
     if not is_in_memory(first := wanted or temporary):
         return first
     home = Path(os.path.expanduser("~"))  # noqa: PTH111 (pathlib's raises for a user without a home)

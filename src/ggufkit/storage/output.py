@@ -11,6 +11,7 @@ from io import FileIO
 from pathlib import Path
 
 from ggufkit.runtime.errors import GgufkitError, file_errors
+from ggufkit.runtime.group import current_group
 from ggufkit.runtime.units import human_size
 from ggufkit.storage.staging import Staging, clear_abandoned
 
@@ -36,6 +37,8 @@ class Output:
 
     def check(self, size: int = 0) -> None:
         """Raise now for whatever would stop a file of `size` bytes at the end of the work."""
+        if not current_group().is_first:  # only rank 0 writes outputs
+            return
         with file_errors("write", self.path):
             clear_abandoned(folder := self.path.resolve().parent)
             may_be_identical = (
@@ -76,7 +79,9 @@ class Output:
 def created_folder(folder: Path) -> Iterator[None]:
     """A run that fails before it has written anything leaves no new folder."""
     with file_errors("write in", folder):
-        missing = [path for path in (folder, *folder.parents) if not path.is_dir()]
+        missing = [
+            path for path in (folder, *folder.parents) if current_group().is_first and not path.is_dir()
+        ]
         if missing:
             folder.mkdir(parents=True, exist_ok=True)
     try:

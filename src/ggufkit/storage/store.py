@@ -3,7 +3,7 @@
 import json
 import secrets
 import zlib
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Collection, Iterator, MutableMapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,7 +16,9 @@ from ggufkit.runtime.errors import GgufkitError, file_errors
 from ggufkit.runtime.memory import return_freed_memory
 
 INDEX, SUFFIX = "index.json", ".array.safetensors"
+_PENDING = "index.partial"
 _DONE = "steps done"
+_GENERATION = "/generation"  # in an index
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +84,7 @@ class ArrayFolder(MutableMapping[str, np.ndarray]):
         """Take up the saved state, unless any of it is missing or damaged."""
         try:
             listed = dict(json.loads((self.path / INDEX).read_bytes()))
+            listed.pop(_GENERATION, None)
             self._files = {key: Path(file).name for key, file in listed.items()}
             is_sound = all(file.endswith(_ending(self[key])) for key, file in self._files.items())
         except (OSError, ValueError, TypeError, KeyError, GgufkitError):
@@ -92,9 +95,28 @@ class ArrayFolder(MutableMapping[str, np.ndarray]):
         return is_sound
 
     def save(self) -> None:
+        self.prepare()
+        self.commit()
+
+    def prepare(self, generation: str = "") -> None:
+        """Until `commit`, the folder holds both this state and the saved one."""
         with self._errors("keep"):
-            (pending := self.path / "index.partial").write_text(json.dumps(self._files))
-            pending.replace(self.path / INDEX)
+            (self.path / _PENDING).write_text(json.dumps(self._files | {_GENERATION: generation}))
+
+    def generation(self, index: str = INDEX) -> str | None:
+        try:
+            return str(json.loads((self.path / index).read_bytes())[_GENERATION])
+        except (OSError, ValueError, TypeError, KeyError):
+            return None
+
+    def catch_up(self, generations: Collection[str | None]) -> None:
+        """Before `load`: commits what a killed run had prepared, if it is one of these."""
+        if (prepared := self.generation(_PENDING)) and prepared in generations:
+            self.commit()
+
+    def commit(self) -> None:
+        with self._errors("keep"):
+            (self.path / _PENDING).replace(self.path / INDEX)
             before, self._saved = self._saved, set(self._files.values())
             for file in before - self._saved:
                 (self.path / file).unlink()

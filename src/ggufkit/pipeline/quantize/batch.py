@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from itertools import chain
+from itertools import chain, compress
 from pathlib import Path
 
 from ggufkit.format.digest import ContentDigest
@@ -21,6 +21,7 @@ from ggufkit.pipeline.results import Batch, ModelFile
 from ggufkit.pipeline.specs import Calibration
 from ggufkit.quantize.writing import JOB_WEIGHTS
 from ggufkit.runtime.errors import UsageError, problems_error
+from ggufkit.runtime.group import current_group
 from ggufkit.runtime.progress import Reporter
 from ggufkit.storage.cache import cache_key
 from ggufkit.storage.output import Output, require_room
@@ -52,28 +53,48 @@ def plan_batch(
 
 
 def preview(batch: BatchPlan, reporter: Reporter) -> Batch:
-    finished, _ = _compare_with_manifest(batch)
+    finished = _as_on_first(batch, lambda: _compare_with_manifest(batch)[0])
     files, estimate = run.preview(_remaining(batch.quantize, finished, reporter), reporter)
-    return replace(_describe(batch, files, finished), estimate=estimate)
+    return replace(current_group().on_first(lambda: _describe(batch, files, finished)), estimate=estimate)
 
 
 def execute(batch: BatchPlan, reporter: Reporter) -> Batch:
+    finished = _as_on_first(batch, lambda: _require_free(batch))
+    plan, group, card = _remaining(batch.quantize, finished, reporter), current_group(), None
+    folder = batch.quantize.outputs[0].output.path.parent
+    if group.is_first:
+        require_room(folder, sum(job.max_size for part in plan.parts for job in part.outputs))
+        card = batch.card_text and Card(
+            batch.quantize, batch.card_text, batch.scores, batch.manifest, reporter
+        )
+    files = run.execute(plan, reporter)
+
+    def finish() -> Batch:
+        result = _describe(batch, files, finished)
+        if card:
+            return card.write(result)
+        if plan.outputs and is_recorded(folder / CARD_NAME):
+            reporter.warn(f"{folder / CARD_NAME} does not describe the new files. --card writes it again.")
+        return result
+
+    return group.on_first(finish)
+
+
+def _as_on_first(batch: BatchPlan, find: Callable[[], set[Path]]) -> set[Path]:
+    """The outputs that rank 0 finds, under this rank's names for them."""
+    paths = [output.path for output, _ in _all_outputs(batch.quantize)]
+    return set(compress(paths, current_group().on_first(lambda: list(map(find().__contains__, paths)))))
+
+
+def _require_free(batch: BatchPlan) -> set[Path]:
+    """Gives the outputs that are finished. No file may be in the way of the others."""
     for output, split in _all_outputs(batch.quantize):
         check_output(replace(output, overwrite=True), split)
     finished, obstacles = _compare_with_manifest(batch)
     if obstacles:
         hint = "Pass --force to replace them, or -o for another folder. Finished files stay either way."
         raise problems_error("These outputs already exist", obstacles, hint)
-    plan = _remaining(batch.quantize, finished, reporter)
-    folder = batch.quantize.outputs[0].output.path.parent
-    require_room(folder, sum(job.max_size for part in plan.parts for job in part.outputs))
-    card = batch.card_text and Card(batch.quantize, batch.card_text, batch.scores, batch.manifest, reporter)
-    result = _describe(batch, run.execute(plan, reporter), finished)
-    if card:
-        return card.write(result)
-    if plan.outputs and is_recorded(folder / CARD_NAME):
-        reporter.warn(f"{folder / CARD_NAME} does not describe the new files. --card writes it again.")
-    return result
+    return finished
 
 
 def _tracked(plan: QuantizePlan, manifest: Manifest, text_key: _InputsKey | None = None) -> QuantizePlan:
@@ -161,7 +182,8 @@ def _remaining(plan: QuantizePlan, finished: set[Path], reporter: Reporter) -> Q
     plan = replace(plan, others=[_remaining(other, finished, reporter) for other in plan.others])
     if plan.imatrix_output and (path := plan.imatrix_output.path) in finished:
         reporter.note(f"Calibration is finished already, in {path}.")
-        return replace(plan, imatrix=read_imatrix(path), data=None, imatrix_output=None)
+        imatrix = read_imatrix(path) if current_group().is_first else None
+        return replace(plan, imatrix=imatrix, data=None, imatrix_output=None)
     return plan
 
 

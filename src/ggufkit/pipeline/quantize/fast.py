@@ -18,6 +18,7 @@ from ggufkit.quantize.codecs.encoding import encoding_seconds
 from ggufkit.quantize.importance import Importance, Importances
 from ggufkit.quantize.writing import writing_footprint
 from ggufkit.runtime.errors import listing
+from ggufkit.runtime.group import current_group
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.units import plural
 
@@ -37,7 +38,7 @@ def preview(plan: QuantizePlan) -> tuple[list[OutputJob], Estimate]:
 
 
 def execute(plan: QuantizePlan, publish: Publish, reporter: Reporter) -> list[OutputJob]:
-    """The drafts that share the imatrix come first."""
+    """The drafts that share the imatrix come first. Ranks beside the first only calibrate."""
     schedule, imatrix = _schedule_calibration(plan), plan.imatrix
     with ExitStack() as resumable:
         if plan.data and schedule:
@@ -45,11 +46,13 @@ def execute(plan: QuantizePlan, publish: Publish, reporter: Reporter) -> list[Ou
                 max((job.max_size for job in part.outputs), default=0) for part in (*plan.sharing, plan)
             )
             imatrix = resumable.enter_context(collected(plan.data, schedule, reporter, output_size=size))
-            if plan.imatrix_output:
-                write_imatrix(imatrix, plan.imatrix_output, legacy=False)
-                resumable.close()  # this run goes on from that file, as a later one would
-                saved = read_imatrix(plan.imatrix_output.path)
-                imatrix = replace(imatrix, entries=saved.entries, head=saved.head)
+        if not current_group().is_first:
+            return [job for part in (*plan.sharing, plan) for job in part.outputs]
+        if imatrix and plan.data and plan.imatrix_output:
+            write_imatrix(imatrix, plan.imatrix_output, legacy=False)
+            resumable.close()  # this run goes on from that file, as a later one would
+            saved = read_imatrix(plan.imatrix_output.path)
+            imatrix = replace(imatrix, entries=saved.entries, head=saved.head)
         written = []
         for part in (part for part in (*plan.sharing, plan) if part.outputs):
             told = reporter if part is plan else part.reporting_to(reporter)

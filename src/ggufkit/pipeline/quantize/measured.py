@@ -1,6 +1,8 @@
 """Quantizing that measures each tensor's sensitivity first: best effort, and types chosen for a size."""
 
+import secrets
 from dataclasses import replace
+from functools import partial
 
 from ggufkit.format.metadata import EFFORT_KEY, MEASURED_TYPES_KEY, string
 from ggufkit.format.writer import Writer
@@ -9,15 +11,17 @@ from ggufkit.pipeline.outputs import OutputJob
 from ggufkit.pipeline.quantize.job import Publish, QuantizePlan
 from ggufkit.pipeline.quantize.measured_schedule import schedule_run
 from ggufkit.pipeline.quantize.measuring import Passes, Shared
-from ggufkit.pipeline.results import Estimate
+from ggufkit.pipeline.results import Estimate, QualityCheck
 from ggufkit.pipeline.shards import report_split
 from ggufkit.pipeline.working_data import resumable_data, temporary_data
 from ggufkit.quantize.gptq.sequential import report_thin_text, run_gptq
+from ggufkit.quantize.importance import Importances
 from ggufkit.quantize.plan.allocation import allocate
 from ggufkit.quantize.plan.file_plan import FilePlan
 from ggufkit.quantize.writing import PlanWriter, write_plans
 from ggufkit.runtime.progress import Reporter
 from ggufkit.storage.cache import cache_key
+from ggufkit.storage.output import Output
 from ggufkit.storage.store import Store
 
 
@@ -76,29 +80,42 @@ class _Run:
         if not (limit := job.target.size_for(job.part)):
             return plan
         chosen = allocate(plan, limit, shared.options_for(plan.free_tensors), self.reporter)
-        return chosen.with_keys(self.plan.user_keys)
+        # Rank 0's stand, since another's header or cache may tip a choice.
+        firsts = shared.machine.group.on_first(lambda: [(each.type, each.reason) for each in chosen.choices])
+        pairs = zip(chosen.choices, firsts, strict=True)
+        choices = tuple(replace(choice, type=kind, reason=reason) for choice, (kind, reason) in pairs)
+        return replace(chosen, choices=choices).with_keys(self.plan.user_keys)
 
     def write(self, job: OutputJob, baseline: FilePlan | None, shared: Shared, store: Store) -> OutputJob:
-        chosen = self.choose_types(job, shared)
-        with Writer(job.output, chosen.layout) as file:
+        """Ranks beside the first read GPTQ's results back from a file that never gets its name."""
+        chosen, group = self.choose_types(job, shared), shared.machine.group
+        unnamed = Output(self.schedule.folder / secrets.token_hex(8))
+        with Writer(job.output if group.is_first else unnamed, chosen.layout) as file:
             writer = PlanWriter(chosen, file)
-            self._encode(writer, shared, store)
-            check = shared.checker.compare(file, baseline, shared.sample_imatrix)
-            if baseline is None or not check or check.delivered == "measured":
-                writer.commit()
-                return replace(job, plan=chosen, check=check)
+            if self.passes.uses_gptq:
+                self._run_gptq(writer, shared, store)
+            finish = partial(self._finish, writer, file, baseline, shared, shared.importance)
+            check, is_kept = group.on_first(finish)
+        if is_kept or baseline is None:
+            return replace(job, plan=chosen, check=check)
         # The measured file is gone by now, so the disk never holds both. Its name has its label.
         plain = self._write_baseline(job, baseline.labelled(chosen.preset), shared)
         return replace(job, plan=plain, check=check)
 
-    def _encode(self, writer: PlanWriter, shared: Shared, store: Store) -> None:
-        """With GPTQ at best effort. The plain encoders take whatever tensors are left."""
+    def _run_gptq(self, writer: PlanWriter, shared: Shared, store: Store) -> None:
         machine, reporter, data = shared.machine, self.reporter, self.passes.data
-        if self.passes.uses_gptq:
-            measurements = shared.measurements
-            tokens = run_gptq(data.network, data.chunks, writer, measurements, machine, store, reporter)
-            report_coverage(tokens, reporter)
-        writer.encode_rest(shared.importance, machine.ahead, reporter, "Writing")
+        tokens = run_gptq(data.network, data.chunks, writer, shared.measurements, machine, store, reporter)
+        report_coverage(tokens, reporter)
+
+    def _finish(
+        self, writer: PlanWriter, file: Writer, baseline: FilePlan | None, shared: Shared, rest: Importances
+    ) -> tuple[QualityCheck | None, bool]:
+        """The plain encoders take whatever tensors GPTQ has left. Also gives whether the file is kept."""
+        writer.encode_rest(rest, shared.machine.ahead, self.reporter, "Writing")
+        check = shared.checker.compare(file, baseline, shared.sample_imatrix)
+        if is_kept := baseline is None or not check or check.delivered == "measured":
+            writer.commit()
+        return check, is_kept
 
     def _write_baseline(self, job: OutputJob, baseline: FilePlan, shared: Shared) -> FilePlan:
         """The file that fast effort makes of the same text."""
@@ -106,7 +123,8 @@ class _Run:
         baseline = baseline.with_keys({EFFORT_KEY: string("fast")})
         entries = len(imatrix.keys() & shared.network.layer_matrices.keys())
         baseline = self.plan.with_provenance(baseline, self.passes.all_data.empty_imatrix, entries)
-        write_plans([(baseline, job.output)], imatrix, threads, self.reporter, "Writing the preset")
+        plans, group = [(baseline, job.output)], shared.machine.group
+        group.on_first(lambda: write_plans(plans, imatrix, threads, self.reporter, "Writing the preset"))
         return baseline
 
 

@@ -70,7 +70,7 @@ class Shared:
         # A saved step could be taken up for another model, so a resumed run starts the check again.
         self._unsaved = replace(self.store.part("check"), save=lambda: None)
         self._unsaved.clear()
-        self.checker = Checker(self.passes.held_out, self.machine, self._unsaved, self.reporter)
+        self.checker = Checker(self.passes.held_out, self.machine.alone, self._unsaved, self.reporter)
         self.measurements = self._measure()
         report_idle_layers(self.network, self.reporter)
 
@@ -81,7 +81,8 @@ class Shared:
         if passes.cache:
             content = ContentDigest(network.model, JOB_WEIGHTS).digest(machine.threads)
             key = cache_key([repr((sample, numerics_of(machine))).encode(), content])
-            if arrays := read_cache(cached := passes.cache / f"sensitivities-{key}"):
+            arrays = read_cache(cached := passes.cache / f"sensitivities-{key}")
+            if all(machine.group.all_gather(bool(arrays))) and arrays:
                 reporter.note(f"The model's sensitivities are read from {cached}, which shortens that.")
                 return Measurements(arrays)
         allocates = passes.chooses_types or bool(cached)
@@ -99,7 +100,12 @@ class Shared:
             share_left = self._shares_left()
             with self.machine.workers(self.machine.threads) as pool:
                 self._options[names] = measure_options(
-                    tensors, self.measurements.sensitivities, share_left, pool, self.reporter
+                    tensors,
+                    self.measurements.sensitivities,
+                    share_left,
+                    pool,
+                    self.machine.group,
+                    self.reporter,
                 )
         return self._options[names]
 

@@ -13,6 +13,7 @@ from ggufkit.imatrix.formats import read_imatrix
 from ggufkit.imatrix.matching import check_belongs
 from ggufkit.imatrix.prediction import prediction_prefixes
 from ggufkit.imatrix.statistics import Imatrix
+from ggufkit.pipeline.agreement import require_same_inputs
 from ggufkit.pipeline.calibration import open_corpus
 from ggufkit.pipeline.drafts import with_draft
 from ggufkit.pipeline.images import calibration_data, parts_for
@@ -32,6 +33,7 @@ from ggufkit.quantize.plan.overrides import Overrides, parse_key_overrides, pars
 from ggufkit.quantize.plan.presets import find_tensor_type
 from ggufkit.quantize.writing import JOB_WEIGHTS
 from ggufkit.runtime.errors import GgufkitError, UsageError, listing
+from ggufkit.runtime.group import current_group
 from ggufkit.runtime.paths import user_path
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.text import read_text
@@ -77,7 +79,23 @@ def plan_quantize(job: QuantizeJob, reporter: Reporter) -> QuantizePlan:
         data = with_draft(data, parts.get(MTP))
     plan = QuantizePlan(job, part, content, outputs, keys, imatrix, data, measures, scheduler, rules)
     _require_reachable(plan)
-    return replace(plan, others=plan_other_parts(plan, others, for_draft, reporter))
+    plan = replace(plan, others=plan_other_parts(plan, others, for_draft, reporter))
+    require_same_inputs([part, *parts.values()], data, job.compute.threads)
+    current_group().require_same(lambda: {"other types to write": _planned_work(plan)})
+    return plan
+
+
+def _planned_work(plan: QuantizePlan) -> list[object]:
+    types = [
+        (
+            job.target.preset.name,
+            job.target.measures,
+            [(each.type, each.is_free) for each in job.plan.choices],
+        )
+        for part in plan.parts
+        for job in part.outputs
+    ]
+    return [plan.job.is_batch, *types]
 
 
 def _require_reachable(plan: QuantizePlan) -> None:

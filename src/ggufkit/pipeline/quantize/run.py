@@ -10,6 +10,7 @@ from ggufkit.pipeline.quantize.job import Publish, QuantizePlan
 from ggufkit.pipeline.results import Estimate, ModelFile
 from ggufkit.pipeline.upstream import inputs_of
 from ggufkit.quantize.plan.file_plan import require_imatrix_where_needed
+from ggufkit.runtime.group import current_group
 from ggufkit.runtime.progress import Reporter
 from ggufkit.storage.output import OutputSet, write_whole
 
@@ -26,10 +27,7 @@ def preview(plan: QuantizePlan, reporter: Reporter) -> tuple[list[ModelFile], Es
 
 def execute(plan: QuantizePlan, reporter: Reporter) -> list[ModelFile]:
     """Every file. The other parts' wait for a text model, and take their names with it."""
-    for group in (group for part in plan.parts for group in part.groups):
-        for job in group.outputs:
-            require_imatrix_where_needed(job.plan, group.is_weighted)
-            job.require_writable()
+    current_group().on_first(lambda: _check_outputs(plan))
     jobs = []
     with OutputSet() as together:
         *others, text = plan.joining(together).parts
@@ -40,6 +38,13 @@ def execute(plan: QuantizePlan, reporter: Reporter) -> list[ModelFile]:
     jobs = _as_planned(plan, jobs)
     _save_rules(plan, jobs)
     return [job.describe(written=job.output.path not in together.kept) for job in jobs]
+
+
+def _check_outputs(plan: QuantizePlan) -> None:
+    for group in (group for part in plan.parts for group in part.groups):
+        for job in group.outputs:
+            require_imatrix_where_needed(job.plan, group.is_weighted)
+            job.require_writable()
 
 
 def _as_planned(plan: QuantizePlan, jobs: Sequence[OutputJob]) -> list[OutputJob]:
@@ -88,5 +93,5 @@ def _write_group(plan: QuantizePlan, publish: Publish, reporter: Reporter) -> li
 
 
 def _save_rules(plan: QuantizePlan, outputs: Sequence[OutputJob]) -> None:
-    if plan.rules_output:
+    if plan.rules_output and current_group().is_first:
         write_whole(plan.rules_output, outputs[-1].plan.as_rules().encode())
