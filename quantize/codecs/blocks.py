@@ -92,7 +92,10 @@ class BlockCodec(Codec):
 
     @abstractmethod
     def fit(self, rows: Floats, importance: Floats | None) -> Blocks:
-        """Choose scales that minimise Σ importance × error², with one importance for each column."""
+        """Choose scales that minimise Σ importance × error², with one importance for each column.
+
+        The rows are contiguous, and within `max_magnitude`.
+        """
 
     def encode(
         self, stored: Bytes, source: TensorType, importance: Floats | None, sample_rows: int
@@ -131,9 +134,14 @@ def rounding_loss(importance: np.ndarray) -> float:
 
 
 def by_column(rows: Floats) -> Floats:
-    """The rows as [column, row], padded to whole tiles."""
-    columns = np.zeros((rows.shape[1], len(rows) + -len(rows) % LANES), np.float32)
-    for first in range(0, len(rows), LANES):  # a band at a time stays in the cache
-        band = rows[first : first + LANES]
-        columns[:, first : first + len(band)] = band.T
+    """The rows as [column, row]. The last is repeated to fill its tile."""
+    from ggufkit.quantize.codecs.kernels.tiles import transpose  # imports Numba
+
+    columns = np.empty((rows.shape[1], len(rows) + -len(rows) % LANES), np.float32)
+    transpose(np.require(rows, np.float32, ("C", "W")), columns)
     return columns
+
+
+def by_row(columns: Floats, count: int) -> Floats:
+    """The first `count` rows of [column, row]."""
+    return by_column(columns[:, : count + -count % LANES])[:count, : len(columns)]

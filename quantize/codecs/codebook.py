@@ -3,20 +3,20 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, partial, reduce
 from typing import Any
 
 import numpy as np
 
 from ggufkit.format.model import Bytes, Floats
-from ggufkit.quantize.codecs.blocks import BlockCodec, Blocks, Sweep, by_column
+from ggufkit.quantize.codecs.blocks import BlockCodec, Blocks, Sweep, by_column, by_row
 from ggufkit.quantize.codecs.kernels import HALF_LEAST, HALF_MAX, RUN
-from ggufkit.quantize.codecs.layouts import CodebookFields, Parts
+from ggufkit.quantize.codecs.layouts import CodebookFields, Parts, side_by_side
 from ggufkit.quantize.codecs.wide_search import Attempt, refit_non_gaussian
+from ggufkit.simd import LANES
 
-# What the search adds to a guessed scale. Trying all 16 scales would lower the error by a few percent more.
-_SCALE_CHANGES = (0, -2, 2, -4, 4)
-_GPTQ_SCALE_CHANGES = (*_SCALE_CHANGES, 6, -8, 10)
+_SCALE_CHANGES = (0, -2, 2, -4, 4, -6, 6, -8, 8)  # what the search adds to a guessed scale
+_GPTQ_SCALE_CHANGES, _GPTQ_SHORTLIST = (*_SCALE_CHANGES, 10), 6
 _WIDE_FACTORS = (1, 0.7, 1.25, 1.6)  # of the guessed d, for rows that are far from Gaussian
 _HEADROOM = 1.2  # the largest sub-block may want more than its guess
 # One important column should not set a guess alone, so importances take a power, and a part is spread evenly.
@@ -43,6 +43,7 @@ class CodebookCodec(BlockCodec):
     typical_level: float  # where a sub-block's typical magnitude falls with the best scale, as measured
     deltas: tuple[tuple[float, ...], ...] = ((0,),)
     needs_imatrix: bool = True
+    shortlist: int = 5  # how many scales get a search of the codebook, except in GPTQ
 
     run_length = RUN
     weights_per_second = 2e7
@@ -60,7 +61,8 @@ class CodebookCodec(BlockCodec):
         """The scales are only a guess, which rounding improves on."""
         blocks, weighting = self._guess(rows, importance), self.weighting(importance, rows.shape[1])
         attempts = partial(self._attempts, importance)
-        refit_non_gaussian(rows, (blocks.d, blocks.scales), attempts, weighting, self.sub_block_count)
+        found = refit_non_gaussian(rows, (blocks.d, blocks.scales), attempts, weighting, self.sub_block_count)
+        blocks.trusted[found] = 1
         return blocks
 
     def _guess(self, rows: Floats, importance: Floats | None) -> "CodebookBlocks":
@@ -68,20 +70,22 @@ class CodebookCodec(BlockCodec):
         weights, length, count = by_column(rows), self.sub_block_length, self.sub_block_count
         softened = None if importance is None else importance**_IMPORTANCE_POWER
         columns = self.weighting(softened, len(weights)).columns * (1 - _EVEN_PART) + _EVEN_PART / length
-        steps = _sums(columns, np.square(np.square(weights)), length) ** 0.25 / np.float32(self.typical_level)
+        norms = np.sqrt(np.sqrt(_sums(columns, weights, weights, length, are_squared=True)))
+        steps = norms / np.float32(self.typical_level)
         largest = steps.reshape(-1, count, steps.shape[1]).max(axis=1)
         d = _to_half(largest * (_HEADROOM / self.scale_limit) + 0.5 * HALF_LEAST).repeat(count, axis=0)
         scales = 2 * np.floor(steps / (2 * d.clip(min=HALF_LEAST))) + 1
         codes = np.zeros((len(weights) // self.entries.shape[1], weights.shape[1]), np.float32)
-        return CodebookBlocks(self, len(rows), importance, weights, d, scales, np.zeros_like(weights), codes)
+        levels, trusted = np.empty_like(weights), np.zeros_like(weights[0])
+        return CodebookBlocks(self, len(rows), importance, weights, d, scales, levels, codes, trusted)
 
     def _attempts(self, importance: Floats | None, rows: Floats) -> Iterator[Attempt]:
         # The last factor puts equal weights on the lowest level, where every codebook has an entry for them.
         for factor in (*_WIDE_FACTORS, self.typical_level / self.entries[self.entries > 0].min()):
             blocks = self._guess(rows, importance)
             blocks.d = _to_half(blocks.d * factor)
-            blocks.round()
-            yield (blocks.d, blocks.scales), blocks.values(blocks.weights.shape[1]).T - blocks.weights
+            blocks.round(is_wide=True)
+            yield (blocks.d, blocks.scales), (blocks.values(len(rows)) - rows).T
 
 
 @dataclass
@@ -96,20 +100,31 @@ class CodebookBlocks(Blocks):
     scales: Floats  # [sub-block, row]
     levels: Floats  # [column, row]: with their signs and deltas
     codes: Floats  # [entry, row]
+    trusted: Floats  # [row]: 1 where the scales come from a wide search
 
-    def round(self) -> None:
+    def round(self, is_wide: bool = False) -> None:
         codec, weights, scales, levels = self.codec, self.weights, self.scales, self.levels
         columns, sub_blocks = codec.weighting(self.importance, len(weights))
-        search, no_feedback = _search(codec, _SCALE_CHANGES), np.empty((0, 0), np.float32)
-        search(weights, weights, no_feedback, columns, self.d, scales, levels, self.codes)
+        search = _search(codec, _SCALE_CHANGES, None if is_wide else codec.shortlist)
+        search(
+            weights,
+            weights,
+            np.empty((0, 0), np.float32),
+            columns,
+            self.trusted,
+            self.d,
+            scales,
+            levels,
+            self.codes,
+        )
         # The least-squares d for the scales and entries that were chosen.
         length, count = codec.sub_block_length, codec.sub_block_count
-        products = _sums(sub_blocks, scales * _sums(columns, levels * weights, length), count)
-        squares = _sums(sub_blocks, np.square(scales) * _sums(columns, np.square(levels), length), count)
+        products = _sums(sub_blocks, scales, _sums(columns, levels, weights, length), count)
+        squares = _sums(sub_blocks, np.square(scales), _sums(columns, levels, levels, length), count)
         self.d = _to_half(products / squares).repeat(count, axis=0)
 
     def round_with_feedback(self, sweep: Sweep) -> None:
-        codec, search = self.codec, _search(self.codec, _GPTQ_SCALE_CHANGES)
+        codec, search = self.codec, _search(self.codec, _GPTQ_SCALE_CHANGES, _GPTQ_SHORTLIST)
         length, entry_length = codec.sub_block_length, codec.entries.shape[1]
         costs = codec.weighting(sweep.costs, len(sweep.costs)).columns
         for panel in sweep.panels:
@@ -117,36 +132,43 @@ class CodebookBlocks(Blocks):
             sub_blocks, entries = columns[::length] // length, columns[::entry_length] // entry_length
             kept = (self.scales, sub_blocks), (self.levels, columns), (self.codes, entries)
             d, (scales, levels, codes) = self.d[sub_blocks], (array[part] for array, part in kept)
-            search(weights, panel.targets, panel.feedback, costs[panel.columns], d, scales, levels, codes)
+            problem = weights, panel.targets, panel.feedback, costs[panel.columns]
+            search(*problem, self.trusted, d, scales, levels, codes)
             is_better = sweep.settle(panel, weights - levels * (d * scales).repeat(length, axis=0))
             for (array, part), new in zip(kept, (scales, levels, codes), strict=True):
                 array[part] = np.where(is_better, new, array[part])
 
     def values(self, count: int) -> Floats:
-        steps = (self.d[:, :count] * self.scales[:, :count]).repeat(self.codec.sub_block_length, axis=0)
-        return np.asarray((self.levels[:, :count] * steps).T)
+        tiles = slice(count + -count % LANES)
+        steps, levels = self.d[:, None, tiles] * self.scales[:, None, tiles], self.levels[:, tiles]
+        values = levels.reshape(len(steps), self.codec.sub_block_length, steps.shape[2]) * steps
+        return by_row(values.reshape(levels.shape), count)
 
     def pack(self) -> Bytes:
-        d, first_levels = self.d[:: self.codec.sub_block_count], self.levels[:: self.codec.entries.shape[1]]
+        codec, d, absent = self.codec, self.d[:: self.codec.sub_block_count], np.empty(0, np.uint16)
 
         def by_block(values: np.ndarray, dtype: type) -> np.ndarray:
-            by_row: np.ndarray = np.ascontiguousarray(values[:, : self.row_count].astype(dtype).T)
-            return by_row.reshape(self.row_count * len(d), -1)
+            return (
+                by_row(values, self.row_count).astype(dtype, order="C").reshape(self.row_count * len(d), -1)
+            )
 
-        fields = CodebookFields(
-            d=by_block(d, np.float16).view(np.uint16),
-            scales=by_block(self.scales, np.uint8) >> 1,
-            codes=by_block(self.codes, np.uint16),
-            signs=np.packbits(by_block(self.levels < 0, np.uint8), axis=1, bitorder="little"),
-            delta_signs=by_block(first_levels < np.rint(first_levels), np.uint16),
-        )
-        parts = [part.view(np.uint8) for part in self.codec.layout(fields)]
-        return np.concatenate(parts, axis=1).reshape(self.row_count, -1)
+        signs, delta_signs = absent.view(np.uint8), absent
+        if codec.signs is Signs.NONE:
+            first_levels = self.levels[:: codec.entries.shape[1]]
+            delta_signs = by_block(first_levels < np.rint(first_levels), np.uint16)
+        else:
+            runs = (self.levels < 0).view(np.uint8).reshape(-1, RUN, self.levels.shape[1])
+            signs = by_block(
+                reduce(np.add, (runs[:, place] * (1 << place) for place in range(RUN))), np.uint8
+            )
+        halves, scales = by_block(d, np.float16).view(np.uint16), by_block(self.scales, np.uint8) >> 1
+        fields = CodebookFields(by_block(self.codes, np.uint16), halves, scales, signs, delta_signs)
+        return side_by_side(codec.layout(fields)).reshape(self.row_count, -1)
 
 
 @cache
-def _search(codec: CodebookCodec, scale_changes: tuple[int, ...]) -> Callable[..., None]:
-    """The kernel `search_entries`, given its first argument."""
+def _search(codec: CodebookCodec, scale_changes: tuple[int, ...], trials: int | None) -> Callable[..., None]:
+    """The kernel `search_entries`, given its first argument. Without `trials` it tries every candidate."""
     from ggufkit.quantize.codecs.kernels.codebook import Search, search_entries  # imports Numba
     from ggufkit.quantize.codecs.kernels.nearest_entry import index_entries
 
@@ -157,14 +179,18 @@ def _search(codec: CodebookCodec, scale_changes: tuple[int, ...]) -> Callable[..
         np.array(codec.deltas, np.float32),
         codec.scale_limit,
         np.array(scale_changes, np.float32),
+        trials or len(scale_changes) * len(codec.deltas),
     )
     return partial(search_entries, search)
 
 
-def _sums(importance: Floats, values: Floats, length: int) -> Floats:
-    """Weighted sums over each `length` rows of `values`."""
-    runs = values.reshape(-1, length, values.shape[1])
-    return np.asarray(np.einsum("gc,gcr->gr", importance.reshape(-1, length), runs))
+def _sums(importance: Floats, a: Floats, b: Floats, length: int, are_squared: bool = False) -> Floats:
+    """Weighted sums of the products, or of their squares, over each `length` rows of `a` and `b`."""
+    from ggufkit.quantize.codecs.kernels.codebook import sum_products  # imports Numba
+
+    sums = np.zeros((len(a) // length, a.shape[1]), np.float32)
+    sum_products(importance, a, b, are_squared, sums)
+    return sums
 
 
 def _to_half(d: Floats) -> Floats:

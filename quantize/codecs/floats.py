@@ -1,12 +1,9 @@
 """The codec of the float types, and casts between them."""
 
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
 
 import numpy as np
 from gguf import quants
-from numpy.typing import NDArray
 
 from ggufkit.format.model import Bytes, Floats, TensorType, decode
 from ggufkit.quantize.codecs.codec import Codec, QuantizedTensor
@@ -41,20 +38,18 @@ def _reference_cast(stored: Bytes, source: TensorType, target: TensorType) -> By
 
 
 def cast(stored: Bytes, source: TensorType, target: TensorType) -> Bytes:
-    """A 16-bit type has few enough values for a table, which is several times faster than the package."""
+    """For values that `check_range` has passed. From 16 bits it is many times faster than the package."""
+    if source is target:
+        return stored
     if source is TensorType.F32:
-        return stored if target is source else _reference_cast(stored, source, target)
+        return _reference_cast(stored, source, target)
 
-    from ggufkit.quantize.codecs.kernels.bits import look_up  # imports Numba
+    from ggufkit.quantize.codecs.kernels import casts  # imports Numba
 
-    table, bits = _every_value(source, target), stored.view(np.uint16).reshape(-1)
-    values = np.empty(len(bits), table.dtype)
-    look_up(table, bits, values)
+    bits, is_bfloat16 = stored.view(np.uint16).reshape(-1), source is TensorType.BF16
+    values = np.empty(len(bits), np.int32 if target is TensorType.F32 else np.uint16)
+    if target is TensorType.F32:
+        casts.to_float32(bits, is_bfloat16, values)
+    else:
+        (casts.bfloat16_to_float16 if is_bfloat16 else casts.float16_to_bfloat16)(bits, values)
     return values.view(np.uint8).reshape(len(stored), -1)
-
-
-@cache
-def _every_value(source: TensorType, target: TensorType) -> NDArray[Any]:
-    with np.errstate(all="ignore"):  # values out of range are refused before they are looked up
-        table = _reference_cast(np.arange(2**16, dtype=np.uint16).view(np.uint8), source, target)
-    return table.view(np.uint32 if target is TensorType.F32 else np.uint16)

@@ -18,6 +18,15 @@ class ScalarFields(NamedTuple):
     mins: Bytes
 
 
+def side_by_side(parts: Parts) -> Bytes:
+    """Each part of a block is copied as one item, where `np.concatenate` would loop over its few bytes."""
+    items = [np.ascontiguousarray(part).view(f"V{part[0].nbytes}")[:, 0] for part in parts]
+    blocks = np.empty(len(items[0]), [(str(index), item.dtype) for index, item in enumerate(items)])
+    for index, item in enumerate(items):
+        blocks[str(index)] = item
+    return blocks.view(np.uint8)
+
+
 def _bits(values: Bytes, first: int, count: int, run: int) -> Bytes:
     """Pack `count` bits of each value, from bit `first` up.
 
@@ -26,24 +35,29 @@ def _bits(values: Bytes, first: int, count: int, run: int) -> Bytes:
     """
     from ggufkit.quantize.codecs.kernels.bits import merge_runs  # imports Numba
 
+    if count == run == 1:
+        return np.packbits(values & (1 << first), bitorder="little").reshape(len(values), -1)
     word = np.dtype(np.uint64 if run % 8 == 0 else np.uint8)
-    runs = np.ascontiguousarray(values).view(word).reshape(-1, 8 // count, run // word.itemsize)
-    merged = np.empty((len(runs), runs.shape[2]), word)
-    merge_runs(runs, first, count, np.uint64(0x0101010101010101 * (2**count - 1)), merged)
+    words, mask = np.ascontiguousarray(values).view(word).reshape(-1), 0x0101010101010101 * (2**count - 1)
+    merged = np.empty(len(words) * count // 8, word)
+    merge_runs(words, 8 // count, run // word.itemsize, first, np.uint64(mask), merged)
     return merged.view(np.uint8).reshape(len(values), -1)
 
 
 def _six_bit_pairs(f: ScalarFields) -> Parts:
     """Eight scales and eight mins in 12 bytes. The last four of each keep their top bits in the first."""
+    (scales, last_scales), (mins, last_mins) = (
+        each.view(np.uint32).T[:, :, None] for each in (f.scales, f.mins)
+    )
     return [
-        f.scales[:, :4] | (f.scales[:, 4:] >> 4 << 6),
-        f.mins[:, :4] | (f.mins[:, 4:] >> 4 << 6),
-        f.scales[:, 4:] & 15 | (f.mins[:, 4:] << 4),
+        scales | (last_scales & 0x30303030) << 2,
+        mins | (last_mins & 0x30303030) << 2,
+        last_scales & 0x0F0F0F0F | (last_mins & 0x0F0F0F0F) << 4,
     ]
 
 
-def _negated(half: Bytes) -> Bytes:
-    return half ^ np.array([0, 0x80], np.uint8)
+def _negated(half: Bytes) -> NDArray[np.uint16]:
+    return half.view(np.uint16) ^ np.uint16(0x8000)
 
 
 def q4_0(f: ScalarFields) -> Parts:  # 18 bytes: d | 32 × 4 bits. IQ4_NL has the same.

@@ -18,6 +18,9 @@ from ggufkit.quantize.codecs.scalar import FLOAT16, POWER_OF_TWO, ScalarCodec, i
 _levels = partial(np.arange, dtype=np.float32)
 _IQ4 = np.array(quants.IQ4_NL.kvalues, np.float32), peaks(-123, (-140, -110, 4), (100, 125, 4))
 _FP4 = np.array(sorted(quants.MXFP4.kvalues), np.float32), np.array([8.485, 16.97], np.float32)
+# Of all levels in tenths, these together give real matrices the least error, with and without an imatrix.
+_Q4_0_PEAKS = np.array([-8.1, -10, -8.9, -8.5, -7.8, -6.9, -6.1, 7.3], np.float32)
+_Q5_0_PEAKS = np.array([-16.2, -18, -16.7, -15.8, -15.2, -14.8, -14.1, -13.2, -12.6], np.float32)
 _DELTA = 0.125  # IQ1S_DELTA in ggml
 
 # Each starts with the weights in a sub-block, the sub-blocks in a block, the scale limit, and the layout.
@@ -30,12 +33,8 @@ BLOCK_CODECS: dict[T, BlockCodec] = {
     T.Q2_K: ScalarCodec(16, 16, 15, layouts.q2_k, _levels(4), insets(0.1, -0.1, 0.7, 3)),
     T.Q4_K: ScalarCodec(32, 8, 63, layouts.q4_k, _levels(16), insets(-0.1, -0.4, 0.65, 4)),
     T.Q5_K: ScalarCodec(32, 8, 63, layouts.q5_k, _levels(32), insets(-0.3, -0.8, 0.7, 4)),
-    T.Q4_0: ScalarCodec(
-        32, 1, FLOAT16, layouts.q4_0, _levels(-8, 8), peaks(-8, (-9.5, -6.7, 8), (6.7, 8.2, 4))
-    ),
-    T.Q5_0: ScalarCodec(
-        32, 1, FLOAT16, layouts.q5_0, _levels(-16, 16), peaks(-16, (-17.3, -13.7, 10), (14.5, 15.7, 3))
-    ),
+    T.Q4_0: ScalarCodec(32, 1, FLOAT16, layouts.q4_0, _levels(-8, 8), _Q4_0_PEAKS),
+    T.Q5_0: ScalarCodec(32, 1, FLOAT16, layouts.q5_0, _levels(-16, 16), _Q5_0_PEAKS),
     T.Q8_0: ScalarCodec(32, 1, FLOAT16, layouts.q8_0, _levels(-127, 128), peaks(-127, (-126, -124, 3))),
     T.Q3_K: ScalarCodec(16, 16, 32, layouts.q3_k, _levels(-4, 4), peaks(-3.8, (-5.3, -3, 7), (2.7, 3.8, 3))),
     T.Q6_K: ScalarCodec(16, 16, 128, layouts.q6_k, _levels(-32, 32), peaks(-28.6, (-32.5, -27, 8))),
@@ -43,17 +42,20 @@ BLOCK_CODECS: dict[T, BlockCodec] = {
     T.IQ4_XS: ScalarCodec(32, 8, 32, layouts.iq4_xs, *_IQ4),
     T.MXFP4: ScalarCodec(32, 1, POWER_OF_TWO, layouts.mxfp4, *_FP4),
     # Then the codebook and its divisor, the signs, the typical level, and any deltas.
+    # A shorter shortlist is for the types that llama-quantize is quickest with.
     T.IQ1_S: CodebookCodec(
-        32, 8, 15, layouts.iq1_s, quants.IQ1_S, 1, Signs.NONE, 0.95, ((_DELTA,), (-_DELTA,))
+        32, 8, 15, layouts.iq1_s, quants.IQ1_S, 1, Signs.NONE, 0.95, ((_DELTA,), (-_DELTA,)), shortlist=3
     ),
     T.IQ1_M: CodebookCodec(
-        16, 16, 15, layouts.iq1_m, quants.IQ1_M, 1, Signs.NONE, 0.95, ((_DELTA, -_DELTA),)
+        16, 16, 15, layouts.iq1_m, quants.IQ1_M, 1, Signs.NONE, 0.95, ((_DELTA, -_DELTA),), shortlist=7
     ),
     T.IQ2_XXS: CodebookCodec(32, 8, 31, layouts.iq2_xxs, quants.IQ2_XXS, 8, Signs.EVEN, 3.8),
     T.IQ2_XS: CodebookCodec(16, 16, 31, layouts.iq2_xs, quants.IQ2_XS, 8, Signs.EVEN, 3.8),
-    T.IQ2_S: CodebookCodec(16, 16, 31, layouts.iq2_s, quants.IQ2_S, 8, Signs.FREE, 3.8),
+    T.IQ2_S: CodebookCodec(16, 16, 31, layouts.iq2_s, quants.IQ2_S, 8, Signs.FREE, 3.8, shortlist=4),
     T.IQ3_XXS: CodebookCodec(32, 8, 31, layouts.iq3_xxs, quants.IQ3_XXS, 4, Signs.EVEN, 8.5),
-    T.IQ3_S: CodebookCodec(32, 8, 31, layouts.iq3_s, quants.IQ3_S, 1, Signs.FREE, 7.9, needs_imatrix=False),
+    T.IQ3_S: CodebookCodec(
+        32, 8, 31, layouts.iq3_s, quants.IQ3_S, 1, Signs.FREE, 7.9, needs_imatrix=False, shortlist=4
+    ),
 }
 CODECS: dict[T, Codec] = {
     T.F32: FloatCodec(T.F32, math.inf),

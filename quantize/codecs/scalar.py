@@ -1,6 +1,6 @@
 """The codec of the types that round each weight on its own: legacy quants, K-quants, IQ4 and MXFP4."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ggufkit.format.model import Bytes, Floats
-from ggufkit.quantize.codecs.blocks import BlockCodec, Blocks, Sweep, Weighting
+from ggufkit.quantize.codecs.blocks import BlockCodec, Blocks, Sweep, Weighting, by_row
 from ggufkit.quantize.codecs.kernels import HALF_MAX
-from ggufkit.quantize.codecs.layouts import Parts, ScalarFields
+from ggufkit.quantize.codecs.layouts import Parts, ScalarFields, side_by_side
 from ggufkit.quantize.codecs.wide_search import Attempt, refit_non_gaussian
 from ggufkit.simd import LANES
 
@@ -84,9 +84,9 @@ class ScalarCodec(BlockCodec):
         return ScalarBlocks(self, rows, scales)
 
     def _search(
-        self, rows: Floats, weighting: Weighting, is_wide: bool = False, start: Sequence[np.ndarray] = ()
+        self, rows: Floats, weighting: Weighting, is_wide: bool = False, start: np.ndarray | None = None
     ) -> Scales:
-        """`start` may give d, and then dmin. Otherwise the first candidate sets them."""
+        """`start` may give d and dmin, as [2, block, row]. Otherwise the first candidate sets them."""
         from ggufkit.quantize.codecs.kernels.affine import fit_affine  # imports Numba
         from ggufkit.quantize.codecs.kernels.symmetric import fit_symmetric
 
@@ -94,8 +94,8 @@ class ScalarCodec(BlockCodec):
         padded = len(rows) + -len(rows) % LANES
         steps, offsets = np.zeros((2, len(weighting.sub_blocks), padded), np.float32)
         d, dmin = np.zeros((2, len(steps) // self.sub_block_count, padded), np.float32)
-        for array, values in zip((d, dmin), start, strict=False):
-            array[:] = values
+        if start is not None:
+            d[:, : len(rows)], dmin[:, : len(rows)] = start
         given = rows, *weighting, self.sub_block_count, self.scale_limit
         if self.has_offset:
             fit_affine(*given, len(self.levels) - 1, candidates, is_wide, steps, offsets, d, dmin)
@@ -106,32 +106,37 @@ class ScalarCodec(BlockCodec):
         return Scales(steps, offsets, d, dmin)
 
     def _attempts(self, weighting: Weighting, rows: Floats) -> Iterator[Attempt]:
-        for scales in self._wide_searches(rows, weighting):
+        for scales in (self._search(rows, weighting), *self._wide_searches(rows, weighting)):
             blocks = ScalarBlocks(self, rows, scales)
             blocks.round()
             yield scales, (blocks.values(len(rows)) - rows).T
 
     def _wide_searches(self, rows: Floats, weighting: Weighting) -> Iterator[Scales]:
-        search, limit = partial(self._search, weighting=weighting, is_wide=True), self.scale_limit
-        yield self._search(rows, weighting)
-        yield search(rows)
+        """Such rows are few, so their searches share tiles."""
+        starts, count = self._wide_starts(rows, weighting), len(rows)
+        together = np.concatenate([rows * np.float32(sign) for sign, _ in starts])
+        found = self._search(together, weighting, True, np.concatenate([each for _, each in starts], axis=2))
+        lanes = np.minimum(np.arange(count + -count % LANES), count - 1)
+        for index, (sign, _) in enumerate(starts):
+            yield Scales(*(values.take(index * count + lanes, axis=1) * np.float32(sign) for values in found))
+
+    def _wide_starts(self, rows: Floats, weighting: Weighting) -> list[tuple[int, np.ndarray]]:
+        """Each search's sign for the rows, and its first d and dmin unless they are zero."""
+        limit, usual = (
+            self.scale_limit,
+            np.zeros((2, len(weighting.sub_blocks) // self.sub_block_count, len(rows))),
+        )
         if limit == FLOAT16:
-            return
-        if self.has_offset:
-            # With positive d and dmin, code 0 is at most zero, so positive weights waste the lower codes.
-            yield Scales(*(-values for values in search(-rows)))
-        # The rest start from the steps that the sub-blocks would take if each were a block of its own.
+            return [(1, usual)]
+        # Some start from the steps that the sub-blocks would take if each were a block of its own.
         free = replace(self, sub_block_count=1, scale_limit=FLOAT16)._search(rows, weighting, is_wide=True)
-        steps = free.steps.reshape(-1, self.sub_block_count, free.steps.shape[1])
+        steps, offsets = (x[:, : len(rows)].reshape(-1, self.sub_block_count, len(rows)) for x in free[:2])
         largest = np.take_along_axis(steps, np.abs(steps).argmax(axis=1, keepdims=True), axis=1)[:, 0]
-        if self.has_offset:
-            deepest = free.offsets.reshape(steps.shape).max(axis=1).clip(min=0)
-            for scale in (limit, limit - 1):
-                yield search(rows, start=(largest / scale, deepest / scale))
-            yield search(rows, start=(largest / limit,))
-        else:
-            for scale in (-limit, 1 - limit, limit - 1):
-                yield search(rows, start=(largest / scale,))
+        both, alone = np.stack([largest, offsets.max(axis=1).clip(min=0)]), np.stack([largest, 0 * largest])
+        if not self.has_offset:
+            return [(1, usual), *((1, alone / scale) for scale in (-limit, 1 - limit, limit - 1))]
+        # With positive d and dmin, code 0 is at most zero, so positive weights waste the lower codes.
+        return [(1, usual), (-1, usual), (1, both / limit), (1, both / (limit - 1)), (1, alone / limit)]
 
 
 @dataclass
@@ -172,34 +177,36 @@ class ScalarBlocks(Blocks):
                 np.copyto(kept[part], new, where=is_better)
         scales.steps[sub_blocks], scales.offsets[sub_blocks] = steps, offsets
         # The kernel leaves errors, not codes. Weights less their errors are the values that it chose.
-        values = (sweep.weights - sweep.errors)[np.argsort(sweep.order), : len(self.rows)]
-        self._round(np.ascontiguousarray(values.T))
+        values = (sweep.weights - sweep.errors)[np.argsort(sweep.order)]
+        self._round(by_row(values, len(self.rows)))
 
     def values(self, count: int) -> Floats:
-        steps, offsets = (values.T[:count, :, None] for values in (self.scales.steps, self.scales.offsets))
-        levels = self.codec.levels[self.codes[:count]]
-        values = levels.reshape(count, steps.shape[1], self.codec.sub_block_length) * steps - offsets
-        return np.asarray(values).reshape(levels.shape)
+        from ggufkit.quantize.codecs.kernels.rounding import scale_levels  # imports Numba
+
+        codec, values = self.codec, np.empty_like(self.rows[:count], order="C")
+        scale_levels(self.codes, *self.scales[:2], codec.levels, not len(codec.boundaries), values)
+        return values
 
     def pack(self) -> Bytes:
         codec, (steps, offsets, d, dmin), row_count = self.codec, self.scales, len(self.rows)
 
         def halves(values: Floats) -> Bytes:
-            return values[:, :row_count].T.astype(np.float16, order="C").reshape(-1, 1).view(np.uint8)
+            return by_row(values, row_count).astype(np.float16, order="C").reshape(-1, 1).view(np.uint8)
 
         def exponents(values: Floats) -> Bytes:
-            return np.asarray((values[:, :row_count].T.reshape(-1, 1).view(np.uint32) >> 23) + 1, np.uint8)
+            return np.asarray((by_row(values, row_count).reshape(-1, 1).view(np.uint32) >> 23) + 1, np.uint8)
 
         def multiples(values: Floats, of: Floats) -> Bytes:
             ratios = values.reshape(len(of), codec.sub_block_count, -1) / np.where(of == 0, 1, of)[:, None]
-            integers = np.rint(ratios).astype(np.int8).transpose(2, 0, 1)[:row_count]
-            return np.asarray(integers).reshape(-1, codec.sub_block_count).view(np.uint8)
+            integers = by_row(np.rint(ratios, out=ratios).reshape(values.shape), row_count).astype(np.int8)
+            return integers.reshape(-1, codec.sub_block_count).view(np.uint8)
 
+        has_scales, absent = codec.sub_block_count > 1, np.empty(0, np.uint8)
         fields = ScalarFields(
             codes=self.codes.reshape(-1, codec.sub_block_length * codec.sub_block_count),
             d=exponents(d) if codec.scale_limit == POWER_OF_TWO else halves(d),
-            dmin=halves(dmin),
-            scales=multiples(steps, of=d),
-            mins=multiples(offsets, of=dmin),
+            dmin=halves(dmin) if codec.has_offset else absent,
+            scales=multiples(steps, of=d) if has_scales else absent,
+            mins=multiples(offsets, of=dmin) if has_scales and codec.has_offset else absent,
         )
-        return np.concatenate(codec.layout(fields), axis=1).reshape(row_count, -1)
+        return side_by_side(codec.layout(fields)).reshape(row_count, -1)

@@ -32,11 +32,13 @@ def refit_non_gaussian(
     attempts: Callable[[Floats], Iterator[Attempt]],
     weighting: Weighting,
     sub_block_count: int,
-) -> None:
-    """Change `scales` so that each block of such a row has those of the attempt with the least error."""
+) -> NDArray[np.intp]:
+    """Give each block of such a row the `scales` of the attempt with the least error. Returns those rows."""
+    if not len(found := non_gaussian_rows(rows)):
+        return found
     importance = weighting.columns * weighting.sub_blocks.repeat(rows.shape[1] // len(weighting.sub_blocks))
     block_count = len(weighting.sub_blocks) // sub_block_count
-    found, batch = non_gaussian_rows(rows), LANES * max(1, _BATCH_WEIGHTS // (LANES * rows.shape[1]))
+    batch = LANES * max(1, _BATCH_WEIGHTS // (LANES * rows.shape[1]))
     for start in range(0, len(found), batch):
         chosen, least = found[start : start + batch], None
         for tried, errors in attempts(rows[chosen]):
@@ -47,3 +49,4 @@ def refit_non_gaussian(
                 where = is_better.repeat(len(kept) // block_count, axis=0)
                 kept[:, chosen] = np.where(where, new[:, : len(chosen)], kept[:, chosen])
             least = loss if least is None else np.minimum(least, loss)
+    return found

@@ -8,6 +8,10 @@ from ggufkit.quantize.codecs.kernels.tiles import clamp, load_tile, reciprocal
 from ggufkit.simd import LANES
 from ggufkit.simd.jit import helper, kernel
 from ggufkit.simd.lanes import Lanes, load, maximum, minimum, rint, splat, store, where
+from ggufkit.simd.registers import Vector, column_sums
+
+# Where each of a trial's vectors is: those that `_code_terms` takes, its sums, and the step.
+_INVERSE, _SHIFT, _LOW, _HIGH, _Q1, _QQ, _QX, _STEP, _TRIAL = range(0, 9 * LANES, LANES)
 
 
 @helper
@@ -22,25 +26,35 @@ def _centre(tile: Floats, importance: Floats, start: int, stop: int) -> tuple[La
     return mean, low, high
 
 
-@helper
-def _moments(
-    tile: Floats, importance: Floats, start: int, stop: int, step: Lanes, depth: Lanes, top: int
-) -> tuple[Lanes, Lanes, Lanes]:
-    """Round a centred sub-block whose code 0 lies `depth` below its mean.
+def _code_terms(x: Vector, w: Vector, inverse: Vector, shift: Vector, *ends: Vector) -> list[Vector]:
+    q = (x * inverse + shift).apply("rint").at_least(ends[0]).at_most(ends[1])
+    wq = q * w
+    return [wq, wq * q, wq * x]
 
-    Gives the codes' weighted mean, their variance, and their covariance with the weights. Codes are
-    summed relative to the mean's own, or one very important column would drown the rest in float32.
+
+_code_sums = column_sums(_code_terms, 4, _TRIAL)
+
+
+@helper
+def _put_trial(trials: Floats, at: int, step: Lanes, depth: Lanes, top: int) -> None:
+    """For a centred sub-block whose code 0 lies `depth` below its mean.
+
+    Codes are summed relative to the mean's own, or one very important column would drown the rest in float32.
     """
     inverse = reciprocal(step)
     middle = clamp(rint(depth * inverse), 0.0, top)
-    shift, low, high = depth * inverse - middle, 0.0 - middle, top - middle
-    q1, qq, qx = splat(0.0), splat(0.0), splat(0.0)
-    for column in range(start, stop):
-        x = load(tile, column * LANES)
-        q = clamp(rint(x * inverse + shift), low, high)
-        wq = q * importance[np.uintp(column)]
-        q1, qq, qx = q1 + wq, qq + wq * q, qx + wq * x
-    return q1 + middle, qq - q1 * q1, qx
+    store(trials, at + _INVERSE, inverse)
+    store(trials, at + _SHIFT, depth * inverse - middle)
+    store(trials, at + _LOW, 0.0 - middle)
+    store(trials, at + _HIGH, top - middle)
+    store(trials, at + _STEP, step)
+
+
+@helper
+def _moments(trials: Floats, at: int) -> tuple[Lanes, Lanes, Lanes]:
+    """The codes' weighted mean, their variance, and their covariance with the weights."""
+    q1 = load(trials, at + _Q1)
+    return q1 - load(trials, at + _LOW), load(trials, at + _QQ) - q1 * q1, load(trials, at + _QX)
 
 
 @helper
@@ -62,6 +76,7 @@ def _search_sub_block(
     top: int,
     insets: Floats,
     is_wide: bool,
+    trials: Floats,
 ) -> tuple[Lanes, Lanes, Lanes, Lanes, Lanes]:
     """The best storable step and offset of a centred sub-block, and the moments of its codes."""
     mean, low, plain = extent
@@ -69,14 +84,18 @@ def _search_sub_block(
     inverse_d, inverse_dmin = reciprocal(d), reciprocal(dmin)
     best_step = best_offset = best_code = best_variance = best_covariance = splat(0.0)
     least_error = splat(np.inf)
+    # In separate loops, no candidate waits for the divisions of the one before it.
     for index in range(len(insets)):
-        below, above = insets[index, 0], insets[index, 1]
-        step = storable(plain * (1 - (below + above) / top), d, inverse_d, 0, scale_limit)
+        below, above, at = insets[index, 0], insets[index, 1], index * _TRIAL
+        step = storable(plain * (1 - (below + above) * (1 / top)), d, inverse_d, 0, scale_limit)
         offset = storable(plain * -below - low, dmin, inverse_dmin, 0, scale_limit)
         if is_wide:  # the offset may be far from the one that was asked for
             step = storable((low + plain * top + offset) * (1 / (top + above)), d, inverse_d, 0, scale_limit)
-        code, variance, covariance = _moments(tile, importance, start, stop, step, mean + offset, top)
-        fitted = where(variance > 1e-12, covariance / variance, step)
+        _put_trial(trials, at, step, mean + offset, top)
+    _code_sums(tile, start * LANES, importance, start, trials, 0, stop - start, len(insets))
+    for at in range(0, len(trials), _TRIAL):
+        code, variance, covariance = _moments(trials, at)
+        fitted = where(variance > 1e-12, covariance / variance, load(trials, at + _STEP))
         if is_wide:  # the least-squares step for an offset that can be stored
             offset = storable(fitted * code - mean, dmin, inverse_dmin, 0, scale_limit)
             fitted = (covariance + code * (mean + offset)) * reciprocal(variance + code * code)
@@ -127,7 +146,7 @@ def fit_affine(
     sub_length, stride = rows.shape[1] // len(steps), steps.shape[1]
     length = sub_length * sub_count
     tile = np.empty(length * LANES, np.float32)
-    extents = np.empty((3, sub_count * LANES), np.float32)
+    extents, trials = np.empty((3, sub_count * LANES), np.float32), np.empty(len(insets) * _TRIAL, np.float32)
     means, lows, plain_steps = extents[0], extents[1], extents[2]
     for row in range(0, len(rows), LANES):
         for block in range(len(ds)):
@@ -154,7 +173,7 @@ def fit_affine(
                 mean = load(means, at)
                 extent = mean, load(lows, at), load(plain_steps, at)
                 step, offset, code, variance, covariance = _search_sub_block(
-                    tile, weights, start, stop, extent, (d, dmin), scale_limit, top, insets, is_wide
+                    tile, weights, start, stop, extent, (d, dmin), scale_limit, top, insets, is_wide, trials
                 )
                 store(steps, (first + sub) * stride + row, step)
                 store(offsets, (first + sub) * stride + row, offset)

@@ -1,25 +1,38 @@
-"""Moving bits: casting 16-bit floats by table, and packing small integers into bytes."""
+"""Packing small integers into bytes."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufkit.simd.jit import kernel
+from ggufkit.simd.jit import helper, kernel
 
 
-@kernel
-def look_up(table: NDArray[Any], indexes: NDArray[np.uint16], values: NDArray[Any]) -> None:
-    for at in range(len(indexes)):
-        values[at] = table[indexes[at]]
-
-
-@kernel
-def merge_runs(runs: NDArray[Any], shift: int, bits: int, mask: Any, merged: NDArray[Any]) -> None:
-    """Put the masked bits of each of [bundle, run, word] side by side in [bundle, word], first run lowest."""
-    for bundle in range(runs.shape[0]):
-        for word in range(runs.shape[2]):
+@helper
+def _merge(values: NDArray[Any], shape: tuple[int, int], shift: int, mask: Any, merged: NDArray[Any]) -> None:
+    runs, words = shape
+    for bundle in range(len(merged) // words):
+        for word in range(words):
             packed = np.uint64(0)
-            for run in range(runs.shape[1]):
-                packed |= (runs[bundle, run, word] >> np.uint64(shift) & mask) << np.uint64(run * bits)
-            merged[bundle, word] = packed
+            for run in range(runs):
+                value = values[np.uintp((bundle * runs + run) * words + word)]
+                packed |= (value >> np.uint64(shift) & mask) << np.uint64(run * (8 // runs))
+            merged[np.uintp(bundle * words + word)] = packed
+
+
+@kernel
+def merge_runs(
+    values: NDArray[Any], runs: int, words: int, shift: int, mask: Any, merged: NDArray[Any]
+) -> None:
+    """Put the masked bits of each of [bundle, run, word] side by side in [bundle, word], first run lowest."""
+    # The loops are short, and fast only where LLVM knows their lengths.
+    if runs == 2 and words == 2:
+        _merge(values, (2, 2), shift, mask, merged)
+    elif runs == 2 and words == 4:
+        _merge(values, (2, 4), shift, mask, merged)
+    elif runs == 2 and words == 8:
+        _merge(values, (2, 8), shift, mask, merged)
+    elif runs == 4 and words == 4:
+        _merge(values, (4, 4), shift, mask, merged)
+    else:
+        _merge(values, (runs, words), shift, mask, merged)

@@ -1,8 +1,4 @@
-"""Finding the nearest codebook entry exactly, for 16 rows at once.
-
-An entry's cost is its head's plus its tail's, and each half has at most 81 patterns. With those tabulated,
-an entry takes one comparison, whatever its length.
-"""
+"""Finding the nearest codebook entry, for 16 rows at once."""
 
 from typing import NamedTuple
 
@@ -10,99 +6,59 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufkit.format.model import Floats
+from ggufkit.quantize.codecs.kernels.entry_costs import COST, NUMBER, SHIFT, STEP, compiled_pass, run_pass
 from ggufkit.simd import LANES
 from ggufkit.simd.jit import helper
-from ggufkit.simd.lanes import Lanes, load, minimum, splat, store, tag_of, tagged, where
+from ggufkit.simd.lanes import Lanes, load, splat, store
 
-_UNROLLED = 4
-_PATTERNS = 81
-# Where the parts of the working memory start, in vectors.
-_SINGLES, _PAIRS, _HEADS, _TAILS, _END = 0, 32, 68, 149, 230
-WORKING_FLOATS = _END * LANES
+_EVEN_ROOTS = 4  # beyond this ratio, the fine pass needs the coarse one to narrow its range
 
 
 class EntryIndex(NamedTuple):
-    """A half's pattern is the number whose digits are its levels' ranks."""
+    """An entry's number is the one whose digits are its levels' ranks."""
 
     levels: Floats
     entries: Floats  # [code, place]
-    heads: NDArray[np.uint32]  # the patterns that start an entry
-    ends: NDArray[np.uint32]  # of each head's run in `tails`
-    tails: NDArray[np.uint32]  # as positions in the working memory
-    codes: NDArray[np.uint16]  # by head × _PATTERNS + tail
+    codes: NDArray[np.uint16]  # by number
+    coarse_pass: int  # the addresses of the code that was generated for these entries
+    fine_pass: int
 
 
 def index_entries(entries: Floats) -> EntryIndex:
-    levels = np.unique(entries)
-    shape = (len(levels),) * (entries.shape[1] // 2)
-    heads, tails = (
-        np.ravel_multi_index(tuple(half), shape) for half in np.split(levels.searchsorted(entries.T), 2)
-    )
-    codes = np.zeros((_PATTERNS, _PATTERNS), np.uint16)
-    codes[heads, tails] = np.arange(len(entries))
-    runs = [tails[heads == head] for head in np.unique(heads)]
-    runs = [np.resize(run, len(run) + -len(run) % _UNROLLED) for run in runs]
+    levels = np.array(sorted(set(entries.flat)))
+    ranks, shape = levels.searchsorted(entries), (len(levels),) * entries.shape[1]
+    assert not ranks[0].any(), "the first entry's cost bounds the search"
+    codes = np.zeros(np.prod(shape), np.uint16)
+    codes[np.ravel_multi_index(tuple(ranks.T), shape)] = np.arange(len(entries))
+    listed = " ".join([*map(str, levels), ":", *("".join(map(str, entry)) for entry in ranks.tolist())])
     return EntryIndex(
-        levels,
-        entries,
-        np.unique(heads).astype(np.uint32),
-        np.cumsum([len(run) for run in runs], dtype=np.uint32),
-        ((np.concatenate(runs) + _TAILS) * LANES).astype(np.uint32),
-        codes.reshape(-1),
+        levels, entries, codes, *(compiled_pass(listed, fine).address for fine in (False, True))
     )
 
 
 @helper
-def _add_all_pairs(memory: Floats, first: int, count: int, result: int) -> None:
-    """Of two neighbouring tables. Each sum carries its own position as a tag."""
-    for left in range(count):
-        cost = load(memory, (first + left) * LANES)
-        for right in range(count):
-            at, total = left * count + right, cost + load(memory, (first + count + right) * LANES)
-            store(memory, (result + at) * LANES, tagged(total, at))
+def nearest_cost(
+    index: EntryIndex, targets: Floats, roots: Floats, first: int, step: Lanes, delta: Lanes, memory: Floats
+) -> Lanes:
+    """The cost of the entry nearest to the targets from place `first` on. `roots` are the importances'."""
+    store(memory, STEP, step)
+    store(memory, SHIFT, step * delta)
+    run_pass(targets, first * LANES, roots, first, memory, 0, index.coarse_pass)
+    return load(memory, COST)
 
 
 @helper
 def nearest_entry(
-    index: EntryIndex,
-    targets: Floats,
-    importance: Floats,
-    first: int,
-    step: Lanes,
-    delta: float,
-    memory: Floats,
+    index: EntryIndex, targets: Floats, roots: Floats, first: int, step: Lanes, delta: Lanes, memory: Floats
 ) -> tuple[Lanes, Lanes]:
-    """The entry nearest to the targets from place `first` on, as a position in `codes`, and its cost."""
-    count, length, floor = len(index.levels), index.entries.shape[1], splat(0.0)
-    for place in range(length):
-        target, at = load(targets, (first + place) * LANES) - step * delta, (_SINGLES + place * count) * LANES
-        least, weight = splat(np.inf), importance[np.uintp(first + place)]
-        for rank in range(count):
-            error = target - step * index.levels[np.uintp(rank)]
-            store(memory, at + rank * LANES, error * error * weight)
-            least = minimum(error * error * weight, least)
-        # Less what every entry must pay, a costly column does not drown the others. Nothing becomes denormal.
-        for rank in range(count):
-            store(memory, at + rank * LANES, load(memory, at + rank * LANES) - least + 1e-30)
-        floor = floor + least
-    if length == 4:
-        _add_all_pairs(memory, _SINGLES, count, _HEADS)
-        _add_all_pairs(memory, _SINGLES + 2 * count, count, _TAILS)
-    else:
-        for pair in range(4):
-            _add_all_pairs(memory, _SINGLES + 2 * pair * count, count, _PAIRS + pair * count * count)
-        _add_all_pairs(memory, _PAIRS, count * count, _HEADS)
-        _add_all_pairs(memory, _PAIRS + 2 * count * count, count * count, _TAILS)
-
-    tails, at = index.tails, 0
-    least, best_head, best_tail = splat(np.inf), splat(0.0), splat(0.0)
-    for run in range(len(index.heads)):
-        head, tail = load(memory, (_HEADS + index.heads[run]) * LANES), splat(np.inf)
-        while at < index.ends[run]:
-            a, b = load(memory, tails[np.uintp(at)]), load(memory, tails[np.uintp(at + 1)])
-            c, d = load(memory, tails[np.uintp(at + 2)]), load(memory, tails[np.uintp(at + 3)])
-            tail, at = minimum(minimum(minimum(a, b), minimum(c, d)), tail), at + _UNROLLED
-        better = head + tail < least
-        best_head, best_tail = where(better, head, best_head), where(better, tail, best_tail)
-        least = minimum(head + tail, least)
-    return tag_of(best_head) * _PATTERNS + tag_of(best_tail), least + floor
+    """That entry's number, and its cost."""
+    least = most = roots[np.uintp(first)]
+    for place in range(first + 1, first + index.entries.shape[1]):
+        least, most = min(least, roots[np.uintp(place)]), max(most, roots[np.uintp(place)])
+    store(memory, STEP, step)
+    store(memory, SHIFT, step * delta)
+    store(memory, COST, splat(np.inf))
+    if most > _EVEN_ROOTS * least:
+        run_pass(targets, first * LANES, roots, first, memory, 0, index.coarse_pass)
+    run_pass(targets, first * LANES, roots, first, memory, 0, index.fine_pass)
+    return load(memory, NUMBER), load(memory, COST)

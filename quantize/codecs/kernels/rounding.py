@@ -3,10 +3,10 @@
 import numpy as np
 
 from ggufkit.format.model import Bytes, Floats
-from ggufkit.quantize.codecs.kernels.tiles import clamp, nearest_level, reciprocal
+from ggufkit.quantize.codecs.kernels.tiles import nearest_level, raised_code, reciprocal
 from ggufkit.simd import LANES
 from ggufkit.simd.jit import kernel
-from ggufkit.simd.lanes import load, rint, splat, store
+from ggufkit.simd.lanes import ROUNDER, load, store
 
 
 @kernel
@@ -14,15 +14,40 @@ def round_to_levels(
     rows: Floats, steps: Floats, offsets: Floats, levels: Floats, boundaries: Floats, codes: Bytes
 ) -> None:
     """Give each weight the index of its nearest level. `steps` and `offsets` are [sub-block, row]."""
-    sub_length = rows.shape[1] // len(steps)
-    indexes = np.arange(len(levels)).astype(np.float32)
-    for row in range(len(rows)):
-        for sub in range(len(steps)):
-            inverse, offset = reciprocal(splat(steps[sub, row])), offsets[sub, row]
-            start = row * rows.shape[1] + sub * sub_length
-            for at in range(start, start + sub_length, LANES):
-                x = (load(rows, at) + offset) * inverse
+    (count, stride), row_length = steps.shape, rows.shape[1]
+    low, high, is_long = levels[0], levels[len(levels) - 1], row_length > count * LANES
+    indexes, scales = np.empty(len(levels), np.float32), np.empty((2, count * LANES), np.float32)
+    for index in range(len(levels)):
+        indexes[index] = index
+    inverses, tile_offsets = scales[0], scales[1]
+    for first in range(0, len(rows), LANES):
+        for sub in range(count):
+            store(inverses, sub * LANES, reciprocal(load(steps, sub * stride + first)))
+            store(tile_offsets, sub * LANES, load(offsets, sub * stride + first))
+        for row in range(first, min(first + LANES, len(rows))):
+            for vector in range(row_length // LANES):  # a sub-block is one vector long, or two
+                at, own = (
+                    row * row_length + vector * LANES,
+                    np.uintp((vector >> is_long) * LANES + row - first),
+                )
+                x = load(rows, at) + tile_offsets[own]
                 if len(boundaries):
-                    store(codes, at, nearest_level(x, indexes, boundaries))
+                    store(codes, at, nearest_level(x * inverses[own], indexes, boundaries))
                 else:
-                    store(codes, at, clamp(rint(x) - levels[0], 0.0, len(levels) - 1))
+                    store(codes, at, raised_code(x, inverses[own], low, high) - (ROUNDER + low))
+
+
+@kernel
+def scale_levels(
+    codes: Bytes, steps: Floats, offsets: Floats, levels: Floats, is_even: bool, values: Floats
+) -> None:
+    """What the first rows of codes stand for. `steps` and `offsets` are [sub-block, row]."""
+    row_length = codes.shape[1]
+    low, is_long = levels[0], row_length > len(steps) * LANES
+    for row in range(len(values)):
+        for column in range(0 if is_even else row_length):
+            values[row, column] = levels[codes[row, column]]
+        for vector in range(row_length // LANES):
+            at, sub = row * row_length + vector * LANES, np.uintp(vector >> is_long)
+            level = load(codes, at) + low if is_even else load(values, at)
+            store(values, at, level * steps[sub, row] - offsets[sub, row])

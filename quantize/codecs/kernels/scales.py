@@ -5,6 +5,7 @@ from ggufkit.quantize.codecs.kernels import HALF_LEAST, HALF_MAX
 from ggufkit.quantize.codecs.kernels.tiles import clamp, reciprocal
 from ggufkit.simd.jit import helper
 from ggufkit.simd.lanes import (
+    ROUNDER,
     Lanes,
     load,
     magnitude,
@@ -22,8 +23,8 @@ _HALF_LEAST_NORMAL = 2.0**-14
 def to_half(x: Lanes) -> Lanes:
     """The nearest finite float16."""
     x = clamp(x, -HALF_MAX, HALF_MAX)
-    spacing = maximum(power_of_two_below(x), _HALF_LEAST_NORMAL) * 2.0**-10
-    return rint(x / spacing) * spacing
+    rounder = maximum(power_of_two_below(x), _HALF_LEAST_NORMAL) * (ROUNDER * 2.0**-10)
+    return x + rounder - rounder
 
 
 @helper

@@ -4,19 +4,24 @@ import numpy as np
 
 from ggufkit.format.model import Floats
 from ggufkit.quantize.codecs.kernels.scales import change_d, given_or, storable, to_d, to_half
-from ggufkit.quantize.codecs.kernels.tiles import clamp, load_tile, nearest_level, reciprocal
+from ggufkit.quantize.codecs.kernels.tiles import load_tile, nearest_level, raised_code, reciprocal
 from ggufkit.simd import LANES
 from ggufkit.simd.jit import helper, kernel
-from ggufkit.simd.lanes import Lanes, load, magnitude, rint, splat, store, where
+from ggufkit.simd.lanes import ROUNDER, Lanes, load, maximum, minimum, splat, store, where
+from ggufkit.simd.registers import Vector, column_sums
+
+# Where each of a trial's vectors is: those that `_even_terms` takes, Σ w·q·x and Σ w·q², and the step's share
+# of the peak.
+_INVERSE, _LOW, _HIGH, _QX, _QQ, _SHARE, _TRIAL = range(0, 7 * LANES, LANES)
 
 
 @helper
 def _signed_peak(values: Floats, first: int, count: int) -> Lanes:
-    peak = splat(0.0)
+    low = high = splat(0.0)
     for index in range(first, first + count):
         x = load(values, index * LANES)
-        peak = where(magnitude(x) > magnitude(peak), x, peak)
-    return peak
+        low, high = minimum(low, x), maximum(high, x)
+    return where(high + low > 0.0, high, low)
 
 
 @helper
@@ -25,10 +30,10 @@ def _storable(step: Lanes, d: Lanes, inverse_d: Lanes, scale_limit: int) -> Lane
 
 
 @helper
-def _level(x: Lanes, levels: Floats, boundaries: Floats) -> Lanes:
+def _level(x: Lanes, inverse: Lanes, levels: Floats, boundaries: Floats) -> Lanes:
     if len(boundaries):
-        return nearest_level(x, levels, boundaries)
-    return clamp(rint(x), levels[0], levels[len(levels) - 1])
+        return nearest_level(x * inverse, levels, boundaries)
+    return raised_code(x, inverse, levels[0], levels[len(levels) - 1]) - ROUNDER
 
 
 @helper
@@ -39,24 +44,34 @@ def _error_sums(
     inverse, qe, qq, ee = reciprocal(step), splat(0.0), splat(0.0), splat(0.0)
     for column in range(start, stop):
         x, weight = load(tile, column * LANES), importance[np.uintp(column)]
-        q = _level(x * inverse, levels, boundaries)
+        q = _level(x, inverse, levels, boundaries)
         wq, e = q * weight, x - q * step
         qe, qq, ee = qe + wq * e, qq + wq * q, ee + e * e * weight
     return qe, qq, ee
 
 
+def _even_terms(x: Vector, w: Vector, inverse: Vector, low: Vector, high: Vector) -> list[Vector]:
+    q = (x * inverse + ROUNDER).at_least(low).at_most(high) - ROUNDER
+    wq = q * w
+    return [wq * x, wq * q]
+
+
+_even_sums = column_sums(_even_terms, 3, _TRIAL)
+
+
 @helper
-def _sums(
-    tile: Floats, importance: Floats, start: int, stop: int, step: Lanes, levels: Floats, boundaries: Floats
-) -> tuple[Lanes, Lanes]:
-    """Round a sub-block with this step, and give Σ w·q·x and Σ w·q²."""
-    inverse, qx, qq = reciprocal(step), splat(0.0), splat(0.0)
-    for column in range(start, stop):
-        x = load(tile, column * LANES)
-        q = _level(x * inverse, levels, boundaries)
-        wq = q * importance[np.uintp(column)]
-        qx, qq = qx + wq * x, qq + wq * q
-    return qx, qq
+def _uneven_sums(
+    tile: Floats, weights: Floats, start: int, stop: int, trials: Floats, levels: Floats, boundaries: Floats
+) -> None:
+    for at in range(0, len(trials), _TRIAL):
+        inverse, qx, qq = load(trials, at + _INVERSE), splat(0.0), splat(0.0)
+        for column in range(start, stop):
+            x = load(tile, column * LANES)
+            q = nearest_level(x * inverse, levels, boundaries)
+            wq = q * weights[np.uintp(column)]
+            qx, qq = qx + wq * x, qq + wq * q
+        store(trials, at + _QX, qx)
+        store(trials, at + _QQ, qq)
 
 
 @kernel
@@ -84,6 +99,11 @@ def fit_symmetric(
     length = sub_length * sub_count
     tile = np.empty(length * LANES, np.float32)
     peaks = np.empty(sub_count * LANES, np.float32)
+    trials = np.empty(len(peak_levels) * _TRIAL, np.float32)
+    for index in range(len(peak_levels)):
+        store(trials, index * _TRIAL + _LOW, splat(ROUNDER + levels[0]))
+        store(trials, index * _TRIAL + _HIGH, splat(ROUNDER + levels[-1]))
+        store(trials, index * _TRIAL + _SHARE, splat(1 / peak_levels[index]))
     for row in range(0, len(rows), LANES):
         for block in range(len(ds)):
             load_tile(rows, row, block * length, length, tile)
@@ -99,15 +119,23 @@ def fit_symmetric(
                 start, peak = sub * sub_length, load(peaks, sub * LANES)
                 stop, best_gain = start + sub_length, splat(-np.inf if is_wide else 0.0)
                 best_step = best_qx = best_qq = splat(0.0)
-                for index in range(len(peak_levels)):
-                    step = _storable(peak * (1 / peak_levels[index]), d, inverse_d, scale_limit)
+                # In separate loops, no candidate waits for the divisions of the one before it.
+                for at in range(0, 0 if is_wide else len(trials), _TRIAL):
+                    step = _storable(peak * load(trials, at + _SHARE), d, inverse_d, scale_limit)
+                    store(trials, at + _INVERSE, reciprocal(step))
+                if len(boundaries) and not is_wide:
+                    _uneven_sums(tile, weights, start, stop, trials, levels, boundaries)
+                elif not is_wide:
+                    _even_sums(tile, start * LANES, weights, start, trials, 0, sub_length, len(peak_levels))
+                for at in range(0, len(trials), _TRIAL):
                     if is_wide:
-                        qe, qq, ee = _error_sums(tile, weights, start, stop, step, levels, boundaries)
-                        tried, qx = step, qe + step * qq
-                        step = _storable(tried + qe * reciprocal(qq), d, inverse_d, scale_limit)
-                        gain = (step - tried) * (qe + qe - (step - tried) * qq) - ee
+                        first = _storable(peak * load(trials, at + _SHARE), d, inverse_d, scale_limit)
+                        qe, qq, ee = _error_sums(tile, weights, start, stop, first, levels, boundaries)
+                        qx, step = qe + first * qq, first + qe * reciprocal(qq)
+                        step = _storable(step, d, inverse_d, scale_limit)
+                        gain = (step - first) * (qe + qe - (step - first) * qq) - ee
                     else:
-                        qx, qq = _sums(tile, weights, start, stop, step, levels, boundaries)
+                        qx, qq = load(trials, at + _QX), load(trials, at + _QQ)
                         step = _storable(qx * reciprocal(qq), d, inverse_d, scale_limit)
                         gain = step * (qx + qx - step * qq)
                     better = gain > best_gain

@@ -8,28 +8,64 @@ import numpy as np
 
 from ggufkit.format.model import Floats
 from ggufkit.simd import LANES
-from ggufkit.simd.jit import helper
-from ggufkit.simd.lanes import Lanes, load, magnitude, maximum, minimum, where
+from ggufkit.simd.jit import helper, kernel
+from ggufkit.simd.lanes import (
+    ROUNDER,
+    Lanes,
+    load,
+    magnitude,
+    maximum,
+    minimum,
+    store,
+    where,
+)
+from ggufkit.simd.transpose import transpose_8x8
 
-# No type can store more, and squares of this much still fit in float32.
-_WEIGHT_LIMIT = np.float32(1e9)
+_BAND = 256  # columns that are transposed at once
 
 
 @helper
 def load_tile(rows: Floats, first_row: int, first_column: int, length: int, tile: Floats) -> None:
     """Lanes past the last row repeat it."""
-    for lane in range(LANES):
-        row = np.uintp(min(first_row + lane, len(rows) - 1))
-        for column in range(length):
+    stride, done = rows.shape[1], length // 8 * 8 if first_row + LANES <= len(rows) else 0
+    for lane in range(0, LANES, 8):
+        start = (first_row + lane) * stride + first_column
+        for column in range(0, done, 8):
+            transpose_8x8(rows, start + column, tile, column * LANES + lane, stride)
+    for column in range(done, length):
+        for lane in range(LANES):
             # Unsigned indexes spare Numba's test for negative ones.
+            row = np.uintp(min(first_row + lane, len(rows) - 1))
             tile[np.uintp(column * LANES + lane)] = rows[row, np.uintp(first_column + column)]
-    for index in range(length * LANES):
-        tile[index] = min(max(tile[index], -_WEIGHT_LIMIT), _WEIGHT_LIMIT)
+
+
+@helper
+def store_tile(tile: Floats, columns: Floats, first_column: int, length: int, first_row: int) -> None:
+    """Into an array of [column, row]."""
+    for column in range(length):
+        store(columns, (first_column + column) * columns.shape[1] + first_row, load(tile, column * LANES))
+
+
+@kernel
+def transpose(rows: Floats, columns: Floats) -> None:
+    """`columns` has room for whole tiles of rows."""
+    tile = np.empty(_BAND * LANES, np.float32)
+    for column in range(0, len(columns), _BAND):
+        length = min(_BAND, len(columns) - column)
+        for row in range(0, len(rows), LANES):
+            load_tile(rows, row, column, length, tile)
+            store_tile(tile, columns, column, length, row)
 
 
 @helper
 def clamp(x: Lanes, low: Lanes, high: Lanes) -> Lanes:
     return minimum(maximum(x, low), high)
+
+
+@helper
+def raised_code(x: Lanes, inverse: Lanes, low: float, high: float) -> Lanes:
+    """`ROUNDER` plus the integer from `low` to `high` that is nearest to x × inverse."""
+    return clamp(x * inverse + ROUNDER, ROUNDER + low, ROUNDER + high)
 
 
 @helper
@@ -39,11 +75,33 @@ def reciprocal(x: Lanes) -> Lanes:
 
 
 @helper
-def fed_back(target: Lanes, errors: Floats, feedback: Floats, column: int, start: int, stop: int) -> Lanes:
-    """A column's target, with its share of the errors of the columns from `start` to `stop`."""
-    for done in range(start, stop):
-        target = target + load(errors, done * LANES) * feedback[np.uintp(column), np.uintp(done)]
-    return target
+def feed_back(
+    given: Floats,
+    targets: Floats,
+    errors: Floats,
+    feedback: Floats,
+    columns: tuple[int, int],
+    done: tuple[int, int],
+) -> None:
+    """Add shares of the errors of the columns `done` to the targets of `columns`, which start the tiles."""
+    for column in range(columns[0], columns[1], 4):  # four sums at once hide each one's latency
+        at = (column - columns[0]) * LANES
+        a, b = load(given, at), load(given, at + LANES)
+        c, d = load(given, at + 2 * LANES), load(given, at + 3 * LANES)
+        to_a, to_b, to_c, to_d = (
+            feedback[column],
+            feedback[column + 1],
+            feedback[column + 2],
+            feedback[column + 3],
+        )
+        for index in range(done[0], done[1]):
+            error, other = load(errors, index * LANES), np.uintp(index)
+            a, b = a + error * to_a[other], b + error * to_b[other]
+            c, d = c + error * to_c[other], d + error * to_d[other]
+        store(targets, at, a)
+        store(targets, at + LANES, b)
+        store(targets, at + 2 * LANES, c)
+        store(targets, at + 3 * LANES, d)
 
 
 @helper

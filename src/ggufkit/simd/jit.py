@@ -2,11 +2,11 @@
 
 import hashlib
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from numba import njit
+from numba import cfunc, njit
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -20,15 +20,25 @@ def _digest(folder: Path) -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
 
 
-def kernel(function: Function) -> Function:
-    """A function that Python calls. It is compiled on first use and cached on disk."""
+def _cached(compiler: Callable[..., Any], function: Callable[..., Any]) -> Any:
     # Numba's cache notices edits to the kernel's own file only, not to helpers in other files.
     # It names its entries after the function, so the name carries a digest of its folder and this one.
     function.__qualname__ += f"_{_digest(Path(function.__code__.co_filename).parent)}"
     try:
-        return cast(Function, njit(cache=True, **_OPTIONS)(function))
+        return compiler(cache=True)(function)
     except RuntimeError:  # neither the package's folder nor the user's cache can be written
-        return cast(Function, njit(**_OPTIONS)(function))
+        return compiler()(function)
+
+
+def kernel(function: Function) -> Function:
+    """A function that Python calls. It is compiled on first use and cached on disk."""
+    return cast(Function, _cached(partial(njit, **_OPTIONS), function))
+
+
+def callback(function: Callable[..., None], signature: Any, variant: str) -> Any:
+    """A function that kernels call by its `address`, so that they need no compiling for each variant."""
+    function.__qualname__ += f"_{hashlib.sha256(variant.encode()).hexdigest()[:12]}"
+    return _cached(partial(cfunc, signature), function)
 
 
 def helper(function: Function) -> Function:

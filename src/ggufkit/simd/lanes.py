@@ -5,7 +5,7 @@ same searches keep their running sums in memory.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -17,11 +17,13 @@ from ggufkit.simd import LANES
 
 Lanes: TypeAlias = Any  # these values exist only in compiled code
 
+# Adding this to a value below 2²² rounds it to an integer, which the sum's low bits then hold.
+ROUNDER = 1.5 * 2**23
+
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INTEGERS = ir.VectorType(ir.IntType(32), LANES)
 _BYTES = ir.VectorType(ir.IntType(8), LANES)
 _FLAGS = ir.VectorType(ir.IntType(1), LANES)
-_TAG = 127
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
@@ -94,18 +96,16 @@ def _keep_exponent(builder: Any, a: Any) -> Any:
     return builder.bitcast(exponent, _FLOATS)
 
 
-def _put_tag(typing: Any, vector: Any, tag: Any) -> Any:
-    """The values with a number below 128 in place of their lowest bits, so that a minimum brings it along."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        high = builder.and_(builder.bitcast(values[0], _INTEGERS), _INTEGERS([~_TAG] * LANES))
-        return builder.bitcast(builder.or_(high, _repeated(builder, values[1], _INTEGERS)), _FLOATS)
-
-    return lanes_type(lanes_type, types.int32), generate
+def shuffled(builder: Any, a: Any, b: Any, places: Iterable[int]) -> Any:
+    """Emits the vector of those places of `a` and `b`, which are counted on from one to the other."""
+    places = list(places)
+    return builder.shuffle_vector(a, b, ir.VectorType(ir.IntType(32), len(places))(places))
 
 
-def _get_tag(builder: Any, a: Any) -> Any:
-    return builder.sitofp(builder.and_(builder.bitcast(a, _INTEGERS), _INTEGERS([_TAG] * LANES)), _FLOATS)
+def _add_lanes(builder: Any, a: Any) -> Any:
+    while half := a.type.count // 2:
+        a = builder.fadd(*(shuffled(builder, a, a, range(first, first + half)) for first in (0, half)))
+    return builder.extract_element(a, ir.IntType(32)(0))
 
 
 for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
@@ -122,23 +122,34 @@ magnitude = _llvm_function("llvm.fabs")
 rint = _llvm_function("llvm.rint")
 square_root = _llvm_function("llvm.sqrt")
 power_of_two_below = _operation(_keep_exponent, 1)
-tagged = intrinsic(_put_tag)
-tag_of = _operation(_get_tag, 1)
+total = _operation(_add_lanes, 1, types.float32)
 
 
-def _address(context: Any, builder: Any, signature: Any, values: Any, vector: Any) -> Any:
-    array = context.make_array(signature.args[0])(context, builder, values[0])
-    return builder.bitcast(builder.gep(array.data, [values[1]]), vector.as_pointer())
+def address(context: Any, builder: Any, signature: Any, values: Any, kind: Any, argument: int = 0) -> Any:
+    """Emits a pointer into that argument, an array, at the flat position that the next argument gives."""
+    array = context.make_array(signature.args[argument])(context, builder, values[argument])
+    return builder.bitcast(builder.gep(array.data, [values[argument + 1]]), kind.as_pointer())
+
+
+def align_stack(function: Any) -> None:
+    """Vectors that LLVM keeps on the stack would otherwise straddle cache lines."""
+    function.attributes.add("nounwind")  # llvmlite writes an alignment only beside another attribute
+    function.attributes.alignstack = 64
+
+
+def _holds_lanes(array: Any) -> bool:
+    return array.dtype in (types.float32, types.uint8) and array.layout == "C"
 
 
 def _type_load(typing: Any, array: Any, index: Any) -> Any:
-    """The 16 values from flat position `index` of a contiguous float32 array."""
+    """The 16 values from flat position `index` of a contiguous float32 or uint8 array."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_address(context, builder, signature, values, _FLOATS), align=4, typ=_FLOATS)
+        kind = _BYTES if array.dtype == types.uint8 else _FLOATS
+        data = builder.load(address(context, builder, signature, values, kind), align=1, typ=kind)
+        return builder.uitofp(data, _FLOATS) if kind is _BYTES else data
 
-    fits = array.dtype == types.float32 and array.layout == "C"
-    return (lanes_type(array, types.intp), generate) if fits else None
+    return (lanes_type(array, types.intp), generate) if _holds_lanes(array) else None
 
 
 def _type_store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
@@ -146,12 +157,12 @@ def _type_store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         data = values[2]
+        align_stack(builder.function)
         if array.dtype == types.uint8:
             data = builder.trunc(builder.fptosi(data, _INTEGERS), _BYTES)
-        builder.store(data, _address(context, builder, signature, values, data.type), align=1)
+        builder.store(data, address(context, builder, signature, values, data.type), align=1)
 
-    fits = array.dtype in (types.float32, types.uint8) and array.layout == "C"
-    return (types.void(array, types.intp, lanes_type), generate) if fits else None
+    return (types.void(array, types.intp, lanes_type), generate) if _holds_lanes(array) else None
 
 
 load = intrinsic(_type_load)

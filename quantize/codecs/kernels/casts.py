@@ -1,0 +1,44 @@
+"""Casts from the 16-bit floats, on their bits. LLVM's own would need a library on some processors.
+
+The values must be finite, and within the target's range. Every step is narrowed again, because Numba
+widens integers to 64 bits, of which a register holds half as many.
+"""
+
+import numpy as np
+from numpy import float32, int32
+from numpy.typing import NDArray
+
+from ggufkit.quantize.codecs.kernels import HALF_LEAST
+from ggufkit.simd.jit import helper, kernel
+
+_BIAS = 127 - 15  # between the exponents of float32 and float16
+
+
+@helper
+def _float16_to_32(bits: np.uint16) -> int32:
+    size = int32(bits & 0x7FFF)
+    normal, subnormal = int32((size << 13) + (_BIAS << 23)), float32(float32(size) * float32(HALF_LEAST))
+    return int32((normal if size >= 0x400 else subnormal.view(int32)) | (bits & 0x8000) << 16)
+
+
+@kernel
+def to_float32(bits: NDArray[np.uint16], is_bfloat16: bool, values: NDArray[int32]) -> None:
+    for at in range(len(bits)):
+        values[at] = int32(bits[at] << 16) if is_bfloat16 else _float16_to_32(bits[at])
+
+
+@kernel
+def float16_to_bfloat16(bits: NDArray[np.uint16], values: NDArray[np.uint16]) -> None:
+    for at in range(len(bits)):
+        wide = _float16_to_32(bits[at])
+        values[at] = int32(wide + 0x7FFF + (wide >> 16 & 1)) >> 16  # to nearest even
+
+
+@kernel
+def bfloat16_to_float16(bits: NDArray[np.uint16], values: NDArray[np.uint16]) -> None:
+    for at in range(len(bits)):
+        size = np.uint16(bits[at] & 0x7FFF)
+        # Beside a half, a float32's last bit is worth the least float16, so the sum rounds a subnormal.
+        subnormal = np.uint16(float32(int32(size << 16).view(float32) + float32(0.5)).view(int32))
+        normal = np.uint16(size - (_BIAS << 7) << 3)
+        values[at] = (normal if size >= _BIAS + 1 << 7 else subnormal) | bits[at] & 0x8000
