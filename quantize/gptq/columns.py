@@ -1,16 +1,20 @@
 """GPTQ on rows that do not affect each other, and the coordinate descent that follows it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
+from ggufkit.engine.device import CPU
 from ggufkit.format.model import Floats, TensorType
 from ggufkit.quantize.codecs.blocks import Blocks, Panel, Sweep, by_column
 from ggufkit.quantize.codecs.registry import BLOCK_CODECS
 from ggufkit.quantize.gptq.factors import Factor
+from ggufkit.quantize.gptq.mirror import Mirror
 
 _PANEL = 128  # GPTQ's lazy batch: the codec feeds errors back within it, and a matrix product beyond it
+_SPAN = 8 * _PANEL  # a GPU multiplies only beyond it, since a round trip for each panel would cost more
 
 
 @dataclass(frozen=True)
@@ -63,29 +67,48 @@ class Gptq:
         errors = np.empty_like(weights)
 
         def panels() -> Iterator[Panel]:
-            for ldl in self._first:
-                done = slice(ldl.columns.stop, None)
-                coupled = self._factor.feedback[ldl.columns, done] @ errors[done]
-                yield ldl.panel(weights, coupled)
+            for ldl, coupled in _coupled(self._first, self._factor.feedback_mirror, errors, is_first=True):
+                yield ldl.panel(weights, coupled())
 
         blocks.round_with_feedback(Sweep(order, costs, weights, errors, panels()))
         return blocks
 
     def refine(self, blocks: Blocks, rows: Floats) -> None:
         """One sweep, which rounds each panel again with all the others fixed. No row's loss rises."""
-        order, hessian, rows = self._factor.order, self._factor.hessian, self._storable(rows)
+        order, rows = self._factor.order, self._storable(rows)
         weights, errors = by_column(rows)[order], by_column(rows - blocks.values(len(rows)))[order]
 
         def panels() -> Iterator[Panel]:
-            assert hessian is not None, "only with `can_refine`"
-            for ldl in self._again:
+            for ldl, coupled in _coupled(self._again, self._factor.hessian_mirror, errors, is_first=False):
                 earlier, errors[ldl.columns] = errors[ldl.columns].copy(), 0
-                yield ldl.panel(weights, hessian[ldl.columns] @ errors, earlier)
+                yield ldl.panel(weights, coupled(), earlier)
 
         blocks.round_with_feedback(Sweep(order, _costs(self._again), weights, errors, panels()))
 
     def _storable(self, rows: Floats) -> Floats:
         return np.ascontiguousarray(rows.clip(-self._codec.max_magnitude, self._codec.max_magnitude))
+
+
+def _coupled(
+    panels: list[_Ldl], coupling: Mirror, errors: Floats, is_first: bool
+) -> Iterator[tuple[_Ldl, Callable[[], Floats]]]:
+    """Each panel, with its rows of coupling · errors. At first, only the columns after it have errors."""
+    width, mirror = len(errors), Mirror(errors, coupling.device)
+    length = width if coupling.device is CPU else _SPAN
+
+    def product(panel: slice, span: slice, beyond: Floats | None) -> Floats:
+        within = slice(panel.stop, span.stop) if is_first else span
+        near = coupling.values[panel, within] @ errors[within]
+        return near if beyond is None else near + beyond[panel.start - span.start : panel.stop - span.start]
+
+    for stop in range(width, 0, -length):
+        span = slice(max(stop - length, 0), stop)
+        sides = slice(stop, width), slice(0, 0 if is_first else span.start)
+        others = [side for side in sides if side.start < side.stop]
+        beyond = coupling.times(mirror, span, others) if others else None
+        for ldl in (ldl for ldl in panels if span.start <= ldl.columns.start < stop):
+            yield ldl, partial(product, ldl.columns, span, beyond)
+        mirror.changed(span)
 
 
 def _costs(panels: list[_Ldl]) -> Floats:

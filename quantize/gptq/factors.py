@@ -2,14 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from ggufkit.engine.device import CPU, Device
 from ggufkit.format.model import Floats, TensorType
 from ggufkit.quantize.codecs.blocks import rounding_loss
 from ggufkit.quantize.codecs.registry import BLOCK_CODECS
+from ggufkit.quantize.gptq.mirror import Mirror, device_for
 from ggufkit.quantize.gptq.outer_products import OuterProducts
 from ggufkit.runtime.group import Group, Key
 
@@ -56,15 +59,28 @@ class Factor:
     costs: Floats
     share_left: float = 1.0  # of the loss that plain rounding has
     hessian: Floats | None = None  # damped and in `order`, up to a factor, if it is worth a second sweep
+    device: Device = CPU  # of the large products with it
+
+    @cached_property
+    def feedback_mirror(self) -> Mirror:
+        return Mirror(self.feedback, self.device)
+
+    @cached_property
+    def hessian_mirror(self) -> Mirror:
+        assert self.hessian is not None, "only for a second sweep"
+        return Mirror(self.hessian, self.device)
 
     def solve(self, rows: Floats) -> Floats:
         """rows · H⁻¹, in the columns' own order."""
-        upper, x = torch.from_numpy(self.feedback), torch.from_numpy(rows[:, self.order])
+        solved = self.device.retrying(partial(self._solve, rows[:, self.order]))
+        return np.asarray(solved[:, np.argsort(self.order)])
+
+    def _solve(self, rows: Floats) -> Floats:
+        upper = self.feedback_mirror.rows()
+        x, costs = (self.device.upload(torch.from_numpy(values)) for values in (rows, self.costs))
         x = torch.linalg.solve_triangular(upper, x, upper=True, left=False, unitriangular=True)
-        x = torch.linalg.solve_triangular(
-            upper.T, x / torch.from_numpy(self.costs), upper=False, left=False, unitriangular=True
-        )
-        return np.asarray(x.numpy()[:, np.argsort(self.order)])
+        x = torch.linalg.solve_triangular(upper.T, x / costs, upper=False, left=False, unitriangular=True)
+        return np.asarray(x.cpu().numpy())
 
 
 def _rising_order(diagonal: Floats, grouping: Grouping) -> np.ndarray:
@@ -79,15 +95,18 @@ def no_feedback(costs: Floats) -> Factor:
     return Factor(np.arange(len(costs)), np.eye(len(costs), dtype=np.float32), costs)
 
 
-def factorise_columns(hessian: Floats, tokens: int, grouping: Grouping = UNGROUPED) -> Factor:
-    return factorise(hessian, _COLUMN_DAMPING[0] + _COLUMN_DAMPING[1] * len(hessian) / tokens, grouping)
+def factorise_columns(
+    hessian: Floats, tokens: int, grouping: Grouping = UNGROUPED, device: Device = CPU
+) -> Factor:
+    damping = _COLUMN_DAMPING[0] + _COLUMN_DAMPING[1] * len(hessian) / tokens
+    return factorise(hessian, damping, grouping, device)
 
 
-def factorise_rows(hessian: Floats, tokens: int) -> Factor:
-    return factorise(hessian, _ROW_DAMPING[0] + _ROW_DAMPING[1] * len(hessian) / tokens)
+def factorise_rows(hessian: Floats, tokens: int, device: Device = CPU) -> Factor:
+    return factorise(hessian, _ROW_DAMPING[0] + _ROW_DAMPING[1] * len(hessian) / tokens, UNGROUPED, device)
 
 
-def factorise(hessian: Floats, damping: float, grouping: Grouping = UNGROUPED) -> Factor:
+def factorise(hessian: Floats, damping: float, grouping: Grouping, device: Device) -> Factor:
     """If it cannot be factorised, there is no feedback."""
     size, diagonal = len(hessian), hessian.diagonal()
     if not np.isfinite(diagonal).all() or not diagonal.max() > 0:
@@ -96,16 +115,10 @@ def factorise(hessian: Floats, damping: float, grouping: Grouping = UNGROUPED) -
     floor = max(damping * np.median(diagonal), 1e-10 * diagonal.max(), 1e-30)
     diagonal = (diagonal * (1 + damping) + floor).astype(np.float32)
     order = _rising_order(diagonal, grouping)
-    # With a unit diagonal, float32 copes with columns a million times larger than their neighbours.
-    spread, matrix = np.sqrt(diagonal[order]), np.empty_like(hessian)
-    for place, column in enumerate(order):
-        matrix[place] = hessian[column][order] / (spread * spread[place])
-    np.fill_diagonal(matrix, 1)
-    whole = matrix * (relative := spread / spread.max())
-    whole *= relative[:, None]
-    columnwise, failure = torch.from_numpy(matrix).T, torch.zeros((), dtype=torch.int32)
-    torch.linalg.cholesky_ex(columnwise, out=(columnwise, failure))
-    if failure or not np.isfinite(matrix.diagonal()).all():
+    spread, device = np.sqrt(diagonal[order]), device_for(size, device)
+    cholesky = _cholesky if device is CPU else partial(_cholesky_on, device)
+    matrix, whole, has_failed = device.retrying(partial(cholesky, hessian, order, spread))
+    if has_failed or not np.isfinite(matrix.diagonal()).all():
         return no_feedback(diagonal)
     matrix *= spread
     roots = matrix.diagonal().copy()
@@ -114,4 +127,33 @@ def factorise(hessian: Floats, damping: float, grouping: Grouping = UNGROUPED) -
     # A row has a scale of its own, and a column shares one with its group.
     loss = np.sum if grouping is UNGROUPED else rounding_loss
     share_left = min(1, float(loss(costs) / loss(diagonal[order])))
-    return Factor(order, matrix, costs, share_left, whole if share_left < _WEAK else None)
+    return Factor(order, matrix, costs, share_left, whole if share_left < _WEAK else None, device)
+
+
+def _cholesky(hessian: Floats, order: np.ndarray, spread: Floats) -> tuple[Floats, Floats, bool]:
+    """The upper factor of the correlations, the damped Hessian up to a factor, and whether that failed.
+
+    With a unit diagonal, float32 copes with columns a million times larger than their neighbours.
+    """
+    matrix = np.empty_like(hessian)
+    for place, column in enumerate(order):
+        matrix[place] = hessian[column][order] / (spread * spread[place])
+    np.fill_diagonal(matrix, 1)
+    whole = matrix * (relative := spread / spread.max())
+    whole *= relative[:, None]
+    columnwise, failure = torch.from_numpy(matrix).T, torch.zeros((), dtype=torch.int32)
+    torch.linalg.cholesky_ex(columnwise, out=(columnwise, failure))
+    return matrix, whole, bool(failure)
+
+
+def _cholesky_on(
+    gpu: Device, hessian: Floats, order: np.ndarray, spread: Floats
+) -> tuple[Floats, Floats, bool]:
+    """The same, where copies cost less than a loop over the rows."""
+    places, sizes = (gpu.upload(torch.from_numpy(values)) for values in (order, spread))
+    matrix = gpu.upload(torch.from_numpy(hessian)).index_select(0, places).index_select(1, places)
+    matrix.div_(sizes).div_(sizes[:, None]).diagonal().fill_(1)
+    relative = sizes / sizes.max()
+    whole = (matrix * relative).mul_(relative[:, None]).cpu()
+    lower, failure = torch.linalg.cholesky_ex(matrix)
+    return lower.T.contiguous().cpu().numpy(), whole.numpy(), bool(failure)

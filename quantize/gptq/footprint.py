@@ -6,7 +6,7 @@ import torch
 
 from ggufkit.engine.backward import logits_at_once
 from ggufkit.engine.batch import Chunks
-from ggufkit.engine.device import Device
+from ggufkit.engine.device import CPU, Device
 from ggufkit.engine.footprint import (
     FLOAT,
     batch_bytes,
@@ -22,6 +22,7 @@ from ggufkit.engine.footprint import (
 )
 from ggufkit.engine.network import Network, Role, Stage
 from ggufkit.format.model import POOLED, TensorInfo
+from ggufkit.quantize.gptq.mirror import device_for
 from ggufkit.quantize.gptq.outer_products import TOKENS_AT_ONCE
 from ggufkit.quantize.gptq.yaqa import ROW_BLOCK
 from ggufkit.quantize.plan.mixes import is_quantizable
@@ -154,4 +155,8 @@ def gptq_footprint(network: Network, chunks: Chunks, device: Device, file_size: 
     disk = 4 * hidden_state_bytes(network, chunks) + 2 * widest * all_tokens + quantized
     # A job has both models' inputs, and makes the error from them.
     job = batch_bytes(network, chunks, device) + 4 * FLOAT * tokens * max(widest, hidden_size)
+    # Beside a GPU, a job is also a block of rows, which may have the factors of an expert of its own.
+    for t in (t for t in (*matrices, *outside) if device_for(t.row_length, device) is not CPU):
+        shared = 0 if network.roles[t.name].is_stack else 2 * t.row_length**2
+        job = max(job, FLOAT * (rounding(t, 1) - sums(t) - shared))
     return Footprint(most + writing_footprint(network.model).fixed, job, disk=disk)

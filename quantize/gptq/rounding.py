@@ -11,14 +11,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ggufkit.engine.device import CPU, Device
 from ggufkit.format.model import Floats, TensorType
 from ggufkit.quantize.codecs.blocks import Blocks, shifted
 from ggufkit.quantize.codecs.codec import QuantizedTensor
 from ggufkit.quantize.gptq.columns import Gptq
 from ggufkit.quantize.gptq.factors import Factor
+from ggufkit.quantize.gptq.mirror import Mirror
 from ggufkit.simd import LANES
 
 _GPTQ_JOB_ROWS = 128
+_GPU_JOB_ROWS = 64  # of YAQA. Smaller jobs would wait for Python's lock, and other blocks keep the cores busy
 _YAQA_BATCHES = 16  # but for the last ones, which are smaller
 _LAST_BATCHES = 5  # a batch is at most so small a part of the rows that are left
 _SWEEPS = 2  # a third lowers the loss by half a percent
@@ -33,7 +36,7 @@ def round_matrix(
     gptq = Gptq(kind, columns)
     sweeps = _SWEEPS if gptq.can_refine and (rows is None or rows.share_left >= _LEAST_SHARE_LEFT) else 0
     if rows is not None:
-        return _Yaqa(weights[rows.order], gptq, rows, pool, threads).round(sweeps)
+        return _Yaqa(weights[rows.order], gptq, rows, pool, threads, columns.device).round(sweeps)
 
     def round_job(job: Floats) -> QuantizedTensor:
         blocks = gptq.round(job)
@@ -54,15 +57,16 @@ class _Yaqa:
     rows: Factor
     pool: Executor
     threads: int
+    device: Device
 
     def round(self, sweeps: int) -> QuantizedTensor:
-        errors, blocks = np.zeros_like(self.weights), dict[int, Blocks]()
+        errors, blocks = Mirror(np.zeros_like(self.weights), self.device), dict[int, Blocks]()
         for sweep in range(1 + sweeps):
             for batch in self._batches():
                 self._round_batch(batch, errors, blocks, is_first=not sweep)
         places = np.argsort(self.rows.order)
         data = np.concatenate([blocks[start].pack() for start in sorted(blocks)])
-        return QuantizedTensor(data[places], (self.weights - errors)[places])
+        return QuantizedTensor(data[places], (self.weights - errors.values)[places])
 
     def _batches(self) -> Iterator[slice]:
         """No row makes up for the last batch, so they shrink toward the end."""
@@ -72,21 +76,24 @@ class _Yaqa:
             yield slice(start := max(stop - LANES * max(1, round(size / LANES)), 0), stop)
             stop = start
 
-    def _round_batch(self, batch: slice, errors: Floats, blocks: dict[int, Blocks], is_first: bool) -> None:
+    def _round_batch(self, batch: slice, errors: Mirror, blocks: dict[int, Blocks], is_first: bool) -> None:
         coupling, others = self.rows.feedback, slice(batch.stop, None)
         if not is_first and self.rows.hessian is not None:
             coupling, others = self.rows.hessian, slice(None)
         feedback = np.linalg.solve(coupling[batch, batch], coupling[batch, others])
-        errors[batch] = 0
-        size = LANES * -(-len(feedback) // (LANES * self.threads))
+        errors.values[batch] = 0
+        errors.changed(batch)
+        size = LANES * -(-len(feedback) // (LANES * self.threads)) if self.device is CPU else _GPU_JOB_ROWS
         jobs = [slice(start, min(start + size, batch.stop)) for start in range(batch.start, batch.stop, size)]
 
         def round_job(job: slice) -> Floats:
-            targets = shifted(self.weights[job], feedback[job.start - batch.start :][:size] @ errors[others])
+            shift = errors.combined(feedback[job.start - batch.start :][:size], others)
+            targets = shifted(self.weights[job], shift)
             if is_first:
                 blocks[job.start] = self.gptq.round(targets)
             else:
                 self.gptq.refine(blocks[job.start], targets)
             return blocks[job.start].values(len(targets))
 
-        errors[batch] = self.weights[batch] - np.concatenate(list(self.pool.map(round_job, jobs)))
+        errors.values[batch] = self.weights[batch] - np.concatenate(list(self.pool.map(round_job, jobs)))
+        errors.changed(batch)

@@ -1,10 +1,10 @@
 """Quantizing a model in the order that it runs, each matrix calibrated on the quantized ones before it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import groupby
+from itertools import chain, groupby, islice
 from statistics import fmean
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ import torch
 from ggufkit.engine.activations import ActivationStore
 from ggufkit.engine.batch import Chunks
 from ggufkit.engine.cpu import all_threads
+from ggufkit.engine.device import CPU
 from ggufkit.engine.machine import Machine
 from ggufkit.engine.network import Network, Stage
 from ggufkit.engine.weights import load
@@ -23,12 +24,14 @@ from ggufkit.quantize.codecs.codec import QuantizedTensor
 from ggufkit.quantize.codecs.encoding import check_range
 from ggufkit.quantize.gptq.factors import Factor, Grouping, Hessian, factorise_columns, no_feedback
 from ggufkit.quantize.gptq.inputs import LayerInputs, Statistics
+from ggufkit.quantize.gptq.mirror import device_for
 from ggufkit.quantize.gptq.rounding import round_matrix
 from ggufkit.quantize.gptq.yaqa import ROW_BLOCK
 from ggufkit.quantize.plan.mixes import is_quantizable
 from ggufkit.quantize.sensitivity import Measurements
 from ggufkit.quantize.writing import PlanWriter
 from ggufkit.runtime.progress import Reporter
+from ggufkit.runtime.threads import in_order
 from ggufkit.storage.store import Store
 
 _ENOUGH_TOKENS_PER_COLUMN = 4
@@ -46,10 +49,13 @@ def run_gptq(
     reporter: Reporter,
 ) -> Mapping[str, np.ndarray]:
     """Gives `writer` each matrix that the forward pass uses. Returns how many tokens each expert saw."""
-    with machine.workers(machine.threads) as pool:
+    with (
+        machine.workers(machine.threads) as pool,
+        ThreadPoolExecutor(machine.ahead, "", torch.set_num_threads, (1,)) as blocks,
+    ):
         activations = ActivationStore(store, machine.device, machine.group)
         inputs = LayerInputs(network, chunks, machine, pool, activations)
-        gptq = _Gptq(network, writer, measurements, inputs, machine, pool, store)
+        gptq = _Gptq(network, writer, measurements, inputs, machine, pool, blocks, store)
         gptq.write_finished()
         stages = [*network.stages, network.head]
         advance = reporter.task("Running GPTQ", len(stages))
@@ -95,6 +101,7 @@ class _Gptq:
     inputs: LayerInputs
     machine: Machine
     pool: Executor
+    blocks: Executor  # each of whose threads gives `pool` the work of one block
     store: Store
 
     def write_finished(self) -> None:
@@ -147,21 +154,30 @@ class _Gptq:
             self.inputs.weights.substitute(self.writer.close(name))
 
     def _round_jobs(self, jobs: Sequence[_Job], statistics: Statistics) -> Iterator[list[QuantizedTensor]]:
-        for expert, own in groupby(jobs, lambda job: job[0].expert):
-            factor = cache(partial(self._factor, statistics.hessians.pop(expert, None), jobs[0][0].source))
-            for job in own:
-                yield [self._round(block, factor(self._grouping(block)), statistics) for block in job]
+        """Once a GPU does the large products, one block has too little work for many cores."""
+        source = jobs[0][0].source
 
-    def _grouping(self, block: _Block) -> Grouping:
-        return Grouping.of(self.writer.waiting[block.source.name].type)
+        def tasks() -> Iterator[tuple[_Block, Factor]]:
+            for expert, blocks in groupby(chain.from_iterable(jobs), lambda block: block.expert):
+                factor = cache(partial(self._factor, statistics.hessians.pop(expert, None), source))
+                for block in blocks:
+                    yield block, factor(Grouping.of(self.writer.waiting[block.source.name].type))
 
-    def _round(self, block: _Block, columns: Factor, statistics: Statistics) -> QuantizedTensor:
-        source, _, rows, first = block
+        work = partial(self._round, statistics)
+        is_serial = device_for(source.row_length, self.machine.device) is CPU
+        done = (
+            map(work, tasks()) if is_serial else in_order(self.blocks, work, tasks(), self.machine.ahead - 1)
+        )
+        for job in jobs:
+            yield list(islice(done, len(job)))
+
+    def _round(self, statistics: Statistics, task: tuple[_Block, Factor]) -> QuantizedTensor:
+        (source, _, rows, first), columns = task
         kind = self.writer.waiting[source.name].type
         weights = load(source.rows(first, first + rows.stop - rows.start)).numpy()
         check_range(source.name, float(np.abs(weights).max()), kind)
         weights = self._corrected(weights, rows, columns, statistics)
-        row_factor = self.measurements.hessians.row_factor(source.name, rows.start)
+        row_factor = self.measurements.hessians.row_factor(source.name, rows.start, self.machine.device)
         quantized = round_matrix(weights, kind, columns, row_factor, self.pool, self.machine.threads)
         return QuantizedTensor(quantized.data, quantized.intended[:_CHECKED_ROWS].copy())
 
@@ -176,14 +192,15 @@ class _Gptq:
             return device.matmul(x, weight).cpu().numpy()
 
         missing = error[rows] if statistics.error_is_output else device.retrying(output_error)
-        shifts = self.pool.map(columns.solve, np.array_split(missing, self.machine.threads))
+        pieces = np.array_split(missing, self.machine.threads if columns.device is CPU else 1)
+        shifts = self.pool.map(columns.solve, pieces)
         return shifted(weights, _CORRECTION * np.concatenate(list(shifts)))
 
     def _factor(self, hessian: Hessian | None, tensor: Tensor, grouping: Grouping) -> Factor:
         if hessian is None:  # an expert that no token reached
             return no_feedback(np.ones(tensor.row_length, np.float32))
         with all_threads(self.machine.threads):
-            return factorise_columns(*hessian, grouping)
+            return factorise_columns(*hessian, grouping, self.machine.device)
 
 
 def report_thin_text(network: Network, tokens: int, reporter: Reporter) -> None:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ggufkit.engine.activations import from_numpy, to_numpy
 from ggufkit.engine.backward import Gradient
+from ggufkit.engine.device import Device
 from ggufkit.engine.machine import Machine
 from ggufkit.engine.network import Network, Role
 from ggufkit.quantize.codecs.blocks import USUAL_SUB_BLOCK
@@ -41,11 +42,11 @@ class GradientHessians:
 
     arrays: Mapping[str, np.ndarray]
 
-    def row_factor(self, name: str, first_row: int) -> Factor | None:
+    def row_factor(self, name: str, first_row: int, device: Device) -> Factor | None:
         if (key := f"rows/{name}/{first_row}") not in self.arrays:
             return None
         return factorise_rows(
-            from_numpy(self.arrays[key]).float().numpy(), int(self.arrays[f"tokens/{name}"])
+            from_numpy(self.arrays[key]).float().numpy(), int(self.arrays[f"tokens/{name}"]), device
         )
 
     def embedding(self, name: str) -> Hessian | None:
@@ -111,8 +112,9 @@ class HessianCollector:
 
     def _estimate_shares(self, inputs: Mapping[str, Hessian]) -> None:
         def estimate(name: str) -> float:
-            hessian, rows = inputs[name], GradientHessians(self._store).row_factor(name, 0)
-            columns = factorise_columns(*hessian, Grouping(math.gcd(len(hessian.sums), USUAL_SUB_BLOCK)))
+            hessian, rows = inputs[name], GradientHessians(self._store).row_factor(name, 0, self._device)
+            grouping = Grouping(math.gcd(len(hessian.sums), USUAL_SUB_BLOCK))
+            columns = factorise_columns(*hessian, grouping, self._device)
             return columns.share_left * (rows.share_left if rows else 1)
 
         own = self._pool.map(estimate, self._group.share(list(inputs)))

@@ -2,11 +2,14 @@
 
 import math
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from gguf import quants
 
 import ggufkit
 from fixtures.checkpoints import mean_divergence
@@ -21,7 +24,10 @@ from ggufkit.engine.machine import Machine
 from ggufkit.engine.runner import Runner
 from ggufkit.engine.selection import open_device
 from ggufkit.families import network_of
+from ggufkit.format.model import TensorType
 from ggufkit.format.reader import read_model
+from ggufkit.quantize.gptq.factors import Grouping, factorise_columns, factorise_rows
+from ggufkit.quantize.gptq.rounding import round_matrix
 from ggufkit.runtime.progress import Reporter
 
 SHORT = ("-c", 64, "--chunks", 4, "-t", 2)
@@ -50,6 +56,40 @@ def test_best_effort_on_a_gpu_loses_what_it_does_on_the_cpu(gguf, llama, tiny_gg
     assert mean_divergence(logits[0], logits[1]) == pytest.approx(
         mean_divergence(logits[0], logits[2]), rel=0.3
     )
+
+
+@pytest.mark.slow
+def test_a_gpu_factorises_solves_and_feeds_errors_back_with_or_without_room(insert_gpu, monkeypatch):
+    monkeypatch.setattr("ggufkit.quantize.gptq.columns._SPAN", 256)
+    monkeypatch.setattr("ggufkit.quantize.gptq.rounding._YAQA_BATCHES", 2)
+    random, (rows, width) = np.random.default_rng(0), (96, 768)
+
+    def hessian(size):
+        x = random.standard_normal((size // 8, size), np.float32)
+        return x.T @ x / 16 + np.eye(size, dtype=np.float32)
+
+    weights, inputs, outputs = (
+        random.standard_normal((rows, width), np.float32),
+        hessian(width),
+        hessian(rows),
+    )
+
+    def run(device):
+        columns = factorise_columns(inputs, 1 << 20, Grouping.of(TensorType.Q4_0), device)
+        with ThreadPoolExecutor(1) as pool:
+            by_rows = factorise_rows(outputs, 1 << 20, device)
+            data = round_matrix(weights, TensorType.Q4_0, columns, by_rows, pool, 1).data
+        return columns.solve(weights), quants.dequantize(data, TensorType.Q4_0) - weights
+
+    gpu = insert_gpu()
+    (solved, errors), (expected, cpus) = run(open_device("cuda", Reporter())), run(CPU)
+    np.testing.assert_allclose(solved, expected, atol=1e-4 * np.abs(expected).max())
+    losses = [np.trace(outputs @ each @ inputs @ each.T) for each in (errors, cpus)]
+    assert losses[0] == pytest.approx(losses[1], rel=0.01)
+    assert {"linalg_cholesky_ex", "linalg_solve_triangular", "mm"} <= {event.name for event in gpu.log}
+    tight, events = insert_gpu(0.99 * gpu.peak), []
+    assert np.array_equal(run(open_device("cuda", Reporter(events.append)))[1], errors)
+    assert tight.failures and "Hessians are offloaded" in events[0].text
 
 
 @pytest.mark.slow
@@ -218,6 +258,7 @@ FAULTS = {
     "an old macOS": {"view_as_complex": unsupported_type},
     "wrong gate": {"sigmoid_backward": lambda operator, gradient, y: gradient},
     "no triangular solve": {"linalg_solve_triangular": unimplemented},
+    "no Cholesky factorisation": {"linalg_cholesky_ex": unimplemented},
     "wrong gradient": {"gelu_backward": lambda operator, gradient, x, **options: gradient},
 }
 

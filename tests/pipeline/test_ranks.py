@@ -13,8 +13,8 @@ import pytest
 
 from fixtures.checkpoints import edit_weights
 from fixtures.drafts import save_with_layer
-from fixtures.projectors import picture
 from fixtures.ollama import free_port
+from fixtures.projectors import picture
 from fixtures.ranks import launch, loopback
 from fixtures.readers import imatrix_difference, imatrix_of, types_of, values_of
 from ggufkit.runtime.group import Group, using

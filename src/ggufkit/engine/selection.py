@@ -66,7 +66,7 @@ def _open_gpu(name: str, reporter: Reporter) -> Gpu:
 
 def checked(gpu: Gpu) -> Gpu:
     with full_precision():
-        for name, operation, kind in _operations(gpu.low_precision):
+        for name, operation, kind in _operations(gpu):
             try:
                 found, expected = gpu.retrying(partial(_run, operation, gpu)), _run(operation, CPU)
             except TypeError as error:  # how MPS refuses a type that this macOS lacks
@@ -85,8 +85,8 @@ def _run(operation: Operation, device: Device) -> Tensor:
     return operation(device, lambda *shape: device.upload(torch.randn(shape, generator=generator))).cpu()
 
 
-def _operations(low_precision: torch.dtype) -> Iterator[tuple[str, Operation, torch.dtype]]:
-    for kind, layout in product(dict.fromkeys((torch.float32, low_precision)), _LAYOUTS):
+def _operations(gpu: Gpu) -> Iterator[tuple[str, Operation, torch.dtype]]:
+    for kind, layout in product(dict.fromkeys((torch.float32, gpu.low_precision)), _LAYOUTS):
         name = f"a {str(kind).removeprefix('torch.')} matmul {layout}"
         yield name, partial(_matmul, layout=layout, kind=kind), kind
     # Libraries have other kernels for a few tokens than for many, and for some head dims.
@@ -96,6 +96,8 @@ def _operations(low_precision: torch.dtype) -> Iterator[tuple[str, Operation, to
         yield name, partial(_with_gradients, operation), torch.float32
     yield "linear attention", partial(_with_gradients, _linear_attention), torch.float32
     yield "routing to experts", partial(_with_gradients, _experts), torch.float32
+    if gpu.memory:  # else the CPU factorises
+        yield "a Cholesky factorisation", _factorisation, torch.float32
 
 
 _LAYOUTS: dict[str, Callable[[Draw], tuple[Tensor, Tensor]]] = {
@@ -134,6 +136,12 @@ def _experts(device: Device, draw: Draw) -> Tensor:
     counts = firsts.new_zeros(64).scatter_add_(0, firsts, torch.ones_like(firsts))
     mixed = functional.gelu(x[rows], approximate="tanh") * scores.softmax(-1)[:, :1]
     return scaled(functional.silu(x).index_add(0, rows, mixed) + counts, clipping(norms(x, device), 1))
+
+
+def _factorisation(device: Device, draw: Draw) -> Tensor:
+    x, solve = draw(96, 256), partial(torch.linalg.solve_triangular, left=False, unitriangular=True)
+    upper = torch.linalg.cholesky_ex(x @ x.T / 256).L.T.contiguous()
+    return torch.cat([upper, solve(upper.T, solve(upper, draw(8, 96), upper=True), upper=False)])
 
 
 def _with_gradients(operation: Operation, device: Device, draw: Draw) -> Tensor:
