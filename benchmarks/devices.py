@@ -1,15 +1,13 @@
-"""A GPU's time against the same machine's CPU, on random layers of SmolLM2-1.7B's shape."""
+"""A GPU's times on random weights: against the same machine's CPU, or for a model of Llama-3-8B's shape."""
 
 from benchmarks.speed import generated, shown
 from benchmarks.workspace import GGUF, Workspace, arguments, heading, measure, row
 
-if __name__ == "__main__":
-    parser = arguments(__doc__)
-    parser.add_argument("--device", default="cuda")
-    parser.add_argument("--layers", type=int, default=24)
-    options = parser.parse_args()
-    options.work_dir.mkdir(parents=True, exist_ok=True)
-    options.model = generated(options.work_dir / f"wide-{options.layers}", "wide_checkpoint", options.layers)
+
+def against_the_cpu(options):
+    """On layers of SmolLM2-1.7B's shape."""
+    layers = options.layers or 24
+    options.model = generated(options.work_dir / f"wide-{layers}", "wide_checkpoint", layers)
     space = Workspace(options)
     quantized, output = space.our_quantize("Q4_K_M")[0], space.folder / "timed.gguf"
     jobs = {
@@ -25,3 +23,27 @@ if __name__ == "__main__":
             for device in (options.device, "cpu")
         )
         row(f"`{label}`", shown(gpu), shown(cpu), f"{cpu.seconds / gpu.seconds:.1f}×")
+
+
+def llama_8b(options):
+    """From the checkpoint, with every core and the shipped text. The goals are for an H100."""
+    layers = options.layers or 32
+    model = generated(options.work_dir / f"llama-8b-{layers}", "llama_8b_checkpoint", layers)
+    output, weights = options.work_dir / "llama-8b.gguf", sorted(model.glob("*.safetensors"))
+    jobs = {"imatrix --chunks 128": "30 s", "quantize --effort best --target-size Q4_K_M": "900 s"}
+    heading("Work", options.device, "Goal")
+    for label, goal in jobs.items():
+        cost = measure(
+            [*GGUF, *label.split(), model, "--device", options.device, "-o", output], weights, output
+        )
+        row(f"`{label}`", shown(cost), goal)
+
+
+if __name__ == "__main__":
+    parser = arguments(__doc__)
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--llama-8b", action="store_true", help="the checkpoint takes 16 GB of disk")
+    parser.add_argument("--layers", type=int, help="(default: the model's)")
+    options = parser.parse_args()
+    options.work_dir.mkdir(parents=True, exist_ok=True)
+    (llama_8b if options.llama_8b else against_the_cpu)(options)

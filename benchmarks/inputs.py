@@ -145,6 +145,18 @@ def wide_checkpoint(folder, layers):
     save_checkpoint(Path(folder), dtype="bfloat16", **sizes, **heads)
 
 
+def llama_8b_checkpoint(folder, layers, hidden_size=4096, intermediate_size=14336, vocab_size=128256):
+    """Llama-3-8B's shape, in bfloat16 throughout. Tokens beyond the small tokenizer's are padding."""
+    import torch
+
+    from fixtures.checkpoints import save_checkpoint
+
+    sizes = {"hidden_size": hidden_size, "intermediate_size": intermediate_size, "vocab_size": vocab_size}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
+    torch.set_default_dtype(torch.bfloat16)
+    save_checkpoint(Path(folder), dtype="bfloat16", num_hidden_layers=int(layers), **sizes, **heads)
+
+
 def matmul_flops(threads):
     """Prints the better of numpy's and torch's float32 rates, each the median of 15 matmuls of 4096³."""
     import torch

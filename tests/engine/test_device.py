@@ -125,7 +125,7 @@ def test_running_out_of_memory_changes_no_byte(tmp_path, insert_gpu, case, job, 
     options = {"calibration" if job is ggufkit.compute_imatrix else "calibrate": text, "force": True}
 
     def run(capacity):
-        gpu, events = insert_gpu(capacity, memory=1), []
+        gpu, events = insert_gpu(capacity, memory=1 << 25), []
         path = job(checkpoint, output=tmp_path / "out.gguf", on_event=events.append, **options).path
         return gpu.peak, path.read_bytes(), [e.text for e in events if "offloaded" in getattr(e, "text", "")]
 
