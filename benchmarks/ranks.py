@@ -34,15 +34,16 @@ def two_ranks(space):
         alone = measure([*GGUF, *command, one], [space.f16], one)
     with on_cores(2):
         shared = measure([*TORCHRUN, 2, "-m", "ggufkit", *command, two], [space.f16], two)
+    difference = imatrix_difference(two, one)
     row(
         "`imatrix` on two ranks, one core each",
         shown(shared),
         f"one rank on one core: {shown(alone)}",
-        f"{alone.seconds / shared.seconds:.2f}× the speed; entries differ by {imatrix_difference(two, one):.0e}",
+        f"{alone.seconds / shared.seconds:.2f}× the speed; entries differ by {difference:.0e}",
         "1.7×, 1e-3",
     )
 
 
 if __name__ == "__main__":
-    heading("Work", "ggufkit", "Against", "Result", "Goal")
+    heading("Work", "ggufkit", "Baseline", "Ratio", "Target")
     two_ranks(Workspace(arguments(__doc__).parse_args()))

@@ -15,7 +15,7 @@ from fixtures.checkpoints import edit_weights
 from fixtures.drafts import save_with_layer
 from fixtures.ollama import free_port
 from fixtures.projectors import picture
-from fixtures.ranks import launch, loopback
+from fixtures.ranks import launch, loopback, shorten
 from fixtures.readers import imatrix_difference, imatrix_of, types_of, values_of
 from ggufkit.runtime.group import Group, using
 from ggufkit.runtime.memory import reachable_bytes
@@ -25,7 +25,14 @@ from ggufkit.storage.cache import read_cache
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="the ranks are forked")]
 
 SHORT = ("-c", 32, "--chunks", 3, "-t", 1)
-WHOLE_BATCHES = ("--chunks", 2, "-t", 1)  # so a rank's batches are one process's, and only sums differ
+WHOLE_BATCHES = (
+    "-c",
+    260,
+    "--chunks",
+    2,
+    "-t",
+    1,
+)  # so a rank's batches are one process's, and only sums differ
 
 
 def documents(printed):
@@ -69,8 +76,10 @@ def test_torchrun_gives_the_imatrix_of_one_process(gguf, tiny_gguf):
     assert distance(two[0], one[0]) < 1e-2 and distance(two[1:].T @ two[1:], one[1:].T @ one[1:]) < 0.1
 
 
-@pytest.mark.usefixtures("small_samples")
-def test_more_ranks_than_chunks_and_experts_that_a_rank_never_sees(gguf, converted_case, tmp_path):
+def test_more_ranks_than_chunks_and_experts_that_a_rank_never_sees(
+    gguf, converted_case, tmp_path, monkeypatch
+):
+    shorten(monkeypatch)
     _, model = converted_case("mixtral-plain")
     _, embedder = converted_case("bert-cls")
     gguf("quantize", model, "Q8_0", "-o", scored := tmp_path / "scored.gguf")
@@ -176,18 +185,17 @@ def test_other_inputs_are_refused_and_a_copy_is_not(tiny_llama, own_llama, text_
 def test_a_failure_ends_all_ranks_and_the_same_command_resumes(tiny_gguf, tmp_path):
     """Rank 1 fails twice, each time between rank 0's save and its own."""
 
-    def run(output, *fault):
-        command = "quantize", tiny_gguf, "Q4_0", "--effort", "best", *SHORT, "-o", output
-        return launch(tmp_path, [[command]] * 2, {1: fault})
+    def run(*outputs, fault=None):
+        command = "quantize", tiny_gguf, "Q4_0", "--effort", "best", *SHORT, "-o"
+        return launch(tmp_path, [[(*command, output) for output in outputs]] * 2, {1: fault})
 
-    first, other = run("out.gguf", "full disk", 3)
+    first, other = run("out.gguf", fault=("full disk", 3))
     assert first.status == other.status == 1 and "error: Rank 1: [Errno 28] No space" in first.err
-    first, other = run("out.gguf", "kill", 13)
+    first, other = run("out.gguf", fault=("kill", 13))
     assert (first.status, other.status) == (1, -signal.SIGKILL) and "another rank was lost" in first.err
     assert "Resuming" in first.err and "out.gguf" not in first.files
     assert list(first.folder.glob(".ggufkit-*/*.safetensors")) and list(other.folder.glob(".*/index.partial"))
-    assert "Resuming" in succeeded(run("out.gguf")).err
-    succeeded(run("whole.gguf"))
+    assert succeeded(run("out.gguf", "whole.gguf")).err.count("Resuming") == 1
     assert (first.folder / "out.gguf").read_bytes() == (first.folder / "whole.gguf").read_bytes()
 
 
