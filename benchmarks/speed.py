@@ -8,8 +8,12 @@ from pathlib import Path
 
 from benchmarks.workspace import GGUF, Cost, Workspace, arguments, digest, heading, measure, python, row
 from ggufkit.format.reader import read_model
+from ggufkit.quantize.plan.presets import PRESETS
 
-SPEED_UPS = {"Q4_K_M": 10, "Q2_K": 8, "Q5_K_M": 8, "IQ4_XS": 8, "Q3_K_M": 3, "Q6_K": 3}
+_QUICK = ("Q8_0", "MXFP4_MOE")  # llama-quantize takes under 30 s for these
+SPEED_UPS = {name: 10 for name, preset in PRESETS.items() if preset.is_quantized and name not in _QUICK}
+SPEED_UPS["Q4_K_M"] = 20
+CODEBOOKS = ("IQ1", "IQ2", "IQ3")
 
 
 def shown(cost):
@@ -23,16 +27,21 @@ def generated(path, maker, *arguments):
 
 
 def codebooks(space):
-    quantize(space, {"IQ3_M": 3, "IQ2_M": 3}, layers=3)
+    presets = [name for name in space.options.presets if name.startswith(CODEBOOKS)]
+    _against_llama_quantize(space, presets, space.options.codebook_layers)
 
 
-def quantize(space, speed_ups=SPEED_UPS, layers=None):
-    source = layers and generated_layers(space, layers)
-    for preset, target in speed_ups.items():
+def quantize(space):
+    _against_llama_quantize(space, [name for name in space.options.presets if not name.startswith(CODEBOOKS)])
+
+
+def _against_llama_quantize(space, presets, layers=0):
+    source = generated_layers(space, layers) if layers else None
+    for preset in presets:
         _, theirs = space.llama_quantize(preset, source, space.imatrix())
         space.our_quantize(preset, generated_layers(space), space.imatrix())  # warms the kernel cache
         _, ours = space.our_quantize(preset, source, space.imatrix(), repeats=3)
-        goal = f"{target}×" + (", 600 MB" if layers or preset == "Q4_K_M" else "")
+        goal = f"{SPEED_UPS[preset]}×" + (", 600 MB" if layers or preset == "Q4_K_M" else "")
         row(
             f"{preset} with an imatrix" + (f", {layers} layers" if layers else ""),
             shown(ours),
@@ -192,6 +201,13 @@ JOBS = {job.__name__: job for job in _JOBS}
 if __name__ == "__main__":
     parser = arguments(__doc__)
     parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--presets", nargs="+", choices=SPEED_UPS, default=list(SPEED_UPS), metavar="PRESET")
+    parser.add_argument(
+        "--codebook-layers",
+        type=int,
+        default=3,
+        help="for IQ1 to IQ3, or 0 for all, which takes over an hour",
+    )
     parser.add_argument("--tokenizer", type=Path, help="a folder for --vocab-only (default: a generated one)")
     workspace = Workspace(parser.parse_args())
     heading("Work", "ggufkit", "Baseline", "Ratio", "Target")

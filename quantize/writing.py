@@ -25,7 +25,6 @@ from ggufkit.storage.output import Output
 
 # Large enough to hide Python's share of a job, small enough to stay in the processor's cache.
 JOB_WEIGHTS = 1 << 20
-_CAST_JOB_WEIGHTS = 1 << 22  # casts and copies are so quick that handing jobs over would dominate
 _SAMPLE_ROWS = 2
 _BYTES_PER_STRING = 160  # of a vocabulary's tokens and merges, while a header is encoded or read back
 _CACHED_MATRICES = 6  # of those that are read whole, a few stay in memory
@@ -92,8 +91,7 @@ def _jobs(writers: Sequence[PlanWriter], choice: Choice, importance: Importance 
     writers_by_type: dict[TensorType, list[PlanWriter]] = {}
     for writer in writers:
         writers_by_type.setdefault(writer.waiting[source.name].type, []).append(writer)
-    is_quick = len(writers) == 1 and not choice.is_quantized
-    ranges = list(source.row_ranges(_CAST_JOB_WEIGHTS if is_quick else JOB_WEIGHTS))
+    ranges = list(source.row_ranges(JOB_WEIGHTS))
     encoder = encoder_of(source, importance)
 
     def encode(index: int) -> int:
@@ -129,9 +127,11 @@ def write_plans(
 ) -> None:
     """Plans of one model. Each tensor is read once, and encoded once for each type that they give it."""
     with ExitStack() as files:
-        writers = [
-            PlanWriter(plan, files.enter_context(Writer(output, plan.layout))) for plan, output in plans
-        ]
+        writers = []
+        for plan, output in plans:
+            file = files.enter_context(Writer(output, plan.layout))
+            file.reserve()
+            writers.append(PlanWriter(plan, file))
         _encode_waiting(writers, importance, threads, reporter, task)
         for writer in writers:
             writer.commit()

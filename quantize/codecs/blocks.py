@@ -12,9 +12,8 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufkit.format.model import Bytes, Floats, TensorType
+from ggufkit.format.model import Bytes, Floats
 from ggufkit.quantize.codecs.codec import Codec, QuantizedTensor
-from ggufkit.quantize.codecs.floats import cast
 from ggufkit.simd import LANES
 
 # A column that calibration never excited may still matter on other text.
@@ -83,7 +82,7 @@ class Blocks(ABC):
 
 
 @dataclass(eq=False)
-class BlockCodec(Codec):
+class BlockCodec(Codec, ABC):
     sub_block_length: int
     sub_block_count: int
     scale_limit: int  # the largest integer scale of a sub-block
@@ -97,12 +96,11 @@ class BlockCodec(Codec):
         The rows are contiguous, and within `max_magnitude`.
         """
 
-    def encode(
-        self, stored: Bytes, source: TensorType, importance: Floats | None, sample_rows: int
-    ) -> QuantizedTensor:
-        blocks = self.fit(cast(stored, source, TensorType.F32).view(np.float32), importance)
+    def encode(self, rows: Floats, importance: Floats | None, sample_rows: int) -> QuantizedTensor:
+        """The rows, with the intended values of the first `sample_rows`."""
+        blocks = self.fit(rows, importance)
         blocks.round()
-        return QuantizedTensor(blocks.pack(), blocks.values(min(sample_rows, len(stored))))
+        return QuantizedTensor(blocks.pack(), blocks.values(min(sample_rows, len(rows))))
 
     def weighting(self, importance: Floats | None, row_length: int) -> Weighting:
         columns = np.ones(row_length) if importance is None else importance.astype(np.float64)
@@ -120,7 +118,9 @@ def shifted(weights: Floats, shift: Floats) -> Floats:
     """A correction is meant to be small. A dead or faint row that it would swamp stays as it is."""
     with np.errstate(all="ignore"):
         is_small = np.vecdot(shift, shift) <= _LONGEST_SHIFT**2 * np.vecdot(weights, weights)
-    return np.add(weights, shift, out=weights.copy(), where=is_small[:, None])
+        result = np.add(weights, shift, dtype=weights.dtype, order="C")
+    result[~is_small] = weights[~is_small]
+    return np.asarray(result)
 
 
 def rounding_loss(importance: np.ndarray) -> float:

@@ -1,9 +1,8 @@
 """What every codec does, and what it yields."""
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from ggufkit.format.model import Bytes, Floats, TensorType
+from ggufkit.format.model import Bytes, Floats
 
 
 @dataclass(frozen=True)
@@ -14,15 +13,16 @@ class QuantizedTensor:
     intended: Floats | Bytes  # what the first rows must read back as: their values, or the bytes of a copy
 
 
-class Codec(ABC):
+class Codec:
     """Writes one tensor type. Decoding is left to the gguf package, which thereby checks the codec."""
 
     max_magnitude: float  # the largest that can be stored with either sign
     needs_imatrix = False  # as in llama-quantize, for types that lose far more without one
-    weights_per_second = 8e7  # on one thread, roughly
+    weights_per_second = 1e9  # on one thread with AVX2, read and written, roughly
 
-    @abstractmethod
-    def encode(
-        self, stored: Bytes, source: TensorType, importance: Floats | None, sample_rows: int
-    ) -> QuantizedTensor:
-        """Encode rows of a float type, and give the intended values of the first `sample_rows`."""
+
+@dataclass
+class FloatCodec(Codec):
+    """Its rows need only a cast."""
+
+    max_magnitude: float

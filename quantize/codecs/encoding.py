@@ -6,7 +6,7 @@ import numpy as np
 
 from ggufkit.format.model import FLOAT_TYPES, Bytes, Floats, TensorInfo, TensorType, decode
 from ggufkit.quantize.codecs.codec import Codec, QuantizedTensor
-from ggufkit.quantize.codecs.floats import cast, peak_magnitude
+from ggufkit.quantize.codecs.floats import cast, peak_magnitude, reference_cast
 from ggufkit.quantize.codecs.low_rank import LowRankHessian
 from ggufkit.quantize.codecs.registry import BLOCK_CODECS, CODECS
 from ggufkit.runtime.budget import Footprint, Library
@@ -32,16 +32,20 @@ def encode_rows(
     stored, kind = np.require(stored, requirements=("C", "W")), source.type
     if kind is not target and kind not in FLOAT_TYPES:
         stored, kind = np.ascontiguousarray(decode(stored, kind)).view(np.uint8), TensorType.F32
-    if kind in FLOAT_TYPES:
-        check_range(source.name, peak_magnitude(stored, kind), target)
     if kind is target:
+        if kind in FLOAT_TYPES:
+            check_range(source.name, peak_magnitude(stored, kind), target)
         return QuantizedTensor(stored, stored[:sample_rows].copy())
+    data, peak = cast(stored, kind, target if target in FLOAT_TYPES else TensorType.F32)
+    check_range(source.name, peak, target)
+    if target in FLOAT_TYPES:
+        sample = stored[:sample_rows]
+        return QuantizedTensor(
+            data, decode(reference_cast(sample, kind, target), target) if sample_rows else sample
+        )
     if isinstance(importance, LowRankHessian):
-        if target in BLOCK_CODECS:
-            rows = cast(stored, kind, TensorType.F32).view(np.float32)
-            return importance.encode(BLOCK_CODECS[target], rows, sample_rows)
-        importance = None
-    return CODECS[target].encode(stored, kind, importance, sample_rows)
+        return importance.encode(BLOCK_CODECS[target], data.view(np.float32), sample_rows)
+    return BLOCK_CODECS[target].encode(data.view(np.float32), importance, sample_rows)
 
 
 def check_range(name: str, peak: float, target: TensorType) -> None:

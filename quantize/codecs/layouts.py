@@ -33,10 +33,12 @@ def _bits(values: Bytes, first: int, count: int, run: int) -> Bytes:
     All of ggml's scalar types work this way: `run` consecutive values take the lowest bits of `run`
     bytes, the next `run` values the bits above, and so on until those bytes are full.
     """
-    from ggufkit.quantize.codecs.kernels.bits import merge_runs  # imports Numba
+    from ggufkit.quantize.codecs.kernels.bits import gather_bits, merge_runs  # imports Numba
 
     if count == run == 1:
-        return np.packbits(values & (1 << first), bitorder="little").reshape(len(values), -1)
+        gathered = np.empty(values.size // 8, np.uint8)
+        gather_bits(np.ascontiguousarray(values).view(np.uint64).reshape(-1), first, gathered)
+        return gathered.reshape(len(values), -1)
     word = np.dtype(np.uint64 if run % 8 == 0 else np.uint8)
     words, mask = np.ascontiguousarray(values).view(word).reshape(-1), 0x0101010101010101 * (2**count - 1)
     merged = np.empty(len(words) * count // 8, word)

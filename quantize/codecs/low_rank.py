@@ -48,11 +48,15 @@ class LowRankHessian:
         errors, data = np.zeros((len(rows), len(panels[0].gain)), np.float32), {}
         intended, limit = np.empty_like(rows[:sample_rows]), codec.max_magnitude
         for panel in panels:
-            weights = rows[:, panel.columns]
-            blocks = codec.fit(shifted(weights, errors @ panel.gain).clip(-limit, limit), panel.costs)
+            weights = targets = np.ascontiguousarray(rows[:, panel.columns])
+            if panel is not panels[0]:
+                targets = shifted(weights, errors @ panel.gain)
+                targets.clip(-limit, limit, out=targets)
+            blocks = codec.fit(targets, panel.costs)
             blocks.round()
-            values = blocks.values(len(rows))
-            errors += (weights - values) @ panel.components
+            values = blocks.values(len(intended) if panel is panels[-1] else len(rows))
+            if panel is not panels[-1]:
+                errors += (weights - values) @ panel.components
             data[panel.columns.start], intended[:, panel.columns] = blocks.pack(), values[:sample_rows]
         return QuantizedTensor(np.concatenate([data[start] for start in sorted(data)], axis=1), intended)
 

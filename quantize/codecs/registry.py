@@ -10,8 +10,7 @@ from ggufkit.format.model import TensorType as T
 from ggufkit.quantize.codecs import layouts
 from ggufkit.quantize.codecs.blocks import BlockCodec
 from ggufkit.quantize.codecs.codebook import CodebookCodec, Signs
-from ggufkit.quantize.codecs.codec import Codec
-from ggufkit.quantize.codecs.floats import FloatCodec
+from ggufkit.quantize.codecs.codec import Codec, FloatCodec
 from ggufkit.quantize.codecs.kernels import HALF_MAX
 from ggufkit.quantize.codecs.scalar import FLOAT16, POWER_OF_TWO, ScalarCodec, insets, peaks
 
@@ -58,8 +57,8 @@ BLOCK_CODECS: dict[T, BlockCodec] = {
     ),
 }
 CODECS: dict[T, Codec] = {
-    T.F32: FloatCodec(T.F32, math.inf),
-    T.F16: FloatCodec(T.F16, HALF_MAX),
-    T.BF16: FloatCodec(T.BF16, 3.38e38),
+    T.F32: FloatCodec(math.inf),
+    T.F16: FloatCodec(HALF_MAX),
+    T.BF16: FloatCodec(3.38e38),
     **BLOCK_CODECS,
 }

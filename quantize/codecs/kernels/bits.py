@@ -36,3 +36,11 @@ def merge_runs(
         _merge(values, (4, 4), shift, mask, merged)
     else:
         _merge(values, (runs, words), shift, mask, merged)
+
+
+@kernel
+def gather_bits(words: NDArray[np.uint64], shift: int, gathered: NDArray[Any]) -> None:
+    """One bit of each of a word's bytes, first byte lowest. The product moves them all to its top byte."""
+    for at in range(len(words)):
+        bits = words[at] >> np.uint64(shift) & np.uint64(0x0101010101010101)
+        gathered[at] = bits * np.uint64(0x0102040810204080) >> np.uint64(56)

@@ -90,7 +90,8 @@ def _fine(builder: Any, problem: _Problem, memory: Any) -> None:
     scale, shift = unit.like(1) / unit.at_least(_TINY), _integers(count, _TAG_BITS)
 
     def tagged(place: int, rank: int) -> Any:
-        cost = builder.shl(_rounded((squares[place][rank] - least[place]) * scale), shift)
+        excess = (squares[place][rank] - least[place]).at_least(0)  # a fused multiply-add could leave less
+        cost = builder.shl(_rounded(excess * scale), shift)
         return builder.or_(cost, _integers(count, rank * len(problem.levels) ** (len(least) - 1 - place)))
 
     costs = [[tagged(place, rank) for rank in range(len(problem.levels))] for place in range(len(least))]

@@ -1,5 +1,6 @@
 """Finding the nearest codebook entry, for 16 rows at once."""
 
+import threading
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from ggufkit.simd.jit import helper
 from ggufkit.simd.lanes import Lanes, load, splat, store
 
 _EVEN_ROOTS = 4  # beyond this ratio, the fine pass needs the coarse one to narrow its range
+_compiling = threading.Lock()
 
 
 class EntryIndex(NamedTuple):
@@ -31,9 +33,8 @@ def index_entries(entries: Floats) -> EntryIndex:
     codes = np.zeros(np.prod(shape), np.uint16)
     codes[np.ravel_multi_index(tuple(ranks.T), shape)] = np.arange(len(entries))
     listed = " ".join([*map(str, levels), ":", *("".join(map(str, entry)) for entry in ranks.tolist())])
-    return EntryIndex(
-        levels, entries, codes, *(compiled_pass(listed, fine).address for fine in (False, True))
-    )
+    with _compiling:  # or two threads would each compile a pass, and only one would be kept alive
+        return EntryIndex(levels, entries, codes, *(compiled_pass(listed, x).address for x in (False, True)))
 
 
 @helper

@@ -38,6 +38,11 @@ class Writer(AbstractContextManager["Writer"]):
     def __exit__(self, *exception: object) -> None:
         self._pending.close()
 
+    def reserve(self) -> None:
+        """Take the disk's blocks now, for a file that is about to be written without pause."""
+        for file, shard in zip(self._files, self._layout.files, strict=True):
+            file.reserve(shard.size)
+
     def put(self, name: str, first_row: int, rows: Bytes) -> None:
         """Store rows of a tensor, from any thread."""
         tensor = self._layout.tensors[name]
@@ -112,6 +117,7 @@ def write_unchanged(
         return check(written) + [f"{name} does not read back as it was copied" for name in changed[:5]]
 
     with Writer(output, Layout(model.metadata, model.tensors.values(), split)) as writer:
+        writer.reserve()
         for name, tensor in model.tensors.items():
             for start, stop in tensor.row_ranges(_COPY_WEIGHTS):
                 writer.put(name, start, tensor.read(start, stop))

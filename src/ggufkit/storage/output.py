@@ -13,9 +13,11 @@ from pathlib import Path
 from ggufkit.runtime.errors import GgufkitError, file_errors
 from ggufkit.runtime.group import current_group
 from ggufkit.runtime.units import human_size
+from ggufkit.storage.reserve import reserve_blocks
 from ggufkit.storage.staging import Staging, clear_abandoned
 
 # Linux caches a larger write in large runs of free memory, which can take several times as long to get.
+# Pieces that start at multiples of their size each fill one run.
 _PIECE_BYTES = 1 << 18
 _OPEN_FILES = 8  # a process may hold as few as 256, and may write many sets at once
 
@@ -121,7 +123,12 @@ class PendingFile:
         with self._lock, file_errors("write", self.output.path), self._opened() as file:
             file.seek(offset)
             while rest:
-                rest = rest[file.write(rest[:_PIECE_BYTES]) :]
+                written = file.write(rest[: _PIECE_BYTES - offset % _PIECE_BYTES])
+                rest, offset = rest[written:], offset + written
+
+    def reserve(self, size: int) -> None:
+        with file_errors("write", self.output.path), self._opened() as file:
+            reserve_blocks(file.fileno(), size)
 
     def flush_to_disk(self) -> None:
         with self._opened() as file:

@@ -11,6 +11,7 @@ from fixtures import ggml
 from fixtures.rows import rows_of_every_shape
 from ggufkit import GgufkitError
 from ggufkit.format.model import TensorInfo, TensorType
+from ggufkit.quantize.codecs.blocks import by_column, by_row
 from ggufkit.quantize.codecs.encoding import encode_rows
 from ggufkit.quantize.codecs.registry import BLOCK_CODECS
 from ggufkit.quantize.codecs.scalar import ScalarCodec
@@ -97,6 +98,32 @@ def test_gptq_beats_ggml_on_offset_rows(llama, kind, shape):
     assert losses[0] < losses[1]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["IQ1_S", "IQ2_S", "IQ3_S"])
+@pytest.mark.parametrize("spread", [0, 1, 3])
+def test_no_codebook_entry_is_nearer_than_the_one_that_is_chosen(kind, spread):
+    codec, rows, importance = BLOCK_CODECS[TensorType[kind]], weights((3, 256), 4), importances(spread, 256)
+    blocks, length = codec.fit(rows, importance), codec.entries.shape[1]
+    d = blocks.d  # rounding refits it
+    blocks.round()
+    steps = (d * blocks.scales).repeat(codec.sub_block_length, axis=0).T[:3].astype(np.float64)
+    targets, levels = (x.reshape(3, -1, 1, length) for x in (rows / steps, blocks.levels.T[:3]))
+    entries = (
+        codec.entries + (levels - np.rint(levels)) if kind == "IQ1_S" else codec.entries * np.sign(targets)
+    )
+    chosen, every = ((np.square(targets - x) * importance.reshape(-1, 1, length)) for x in (levels, entries))
+    least = every.sum(axis=3).min(axis=2)
+    np.testing.assert_allclose(chosen.sum(axis=(2, 3)), least, rtol=0.01)
+    assert chosen.sum() <= 1.0001 * least.sum()
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (16, 8), (17, 13), (40, 530)])
+def test_rows_of_any_shape_are_transposed(shape):
+    rows = weights(shape)
+    np.testing.assert_array_equal(by_column(rows)[:, : len(rows)], rows.T)
+    np.testing.assert_array_equal(by_row(by_column(rows), len(rows)), rows)
+
+
 def test_only_rows_far_from_gaussian_take_the_wide_search():
     rows = weights((1000, 256))
     rows[[3, 500]] += 1
@@ -174,23 +201,32 @@ def test_constants_are_kept(kind, value):
     np.testing.assert_allclose(round_trip(rows, kind), rows, rtol=0.01)
 
 
-@pytest.mark.parametrize("target", [torch.float16, torch.float32])
-def test_every_bfloat16_is_cast_as_torch_casts_it(target):
-    values = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16)
-    values = values[values.float().abs() <= 65504][None]
-    source = TensorInfo("test.weight", (values.numel(), 1), TensorType.BF16)
-    kind = TensorType.F16 if target is torch.float16 else TensorType.F32
-    assert (
-        encode_rows(source, values.view(torch.uint8).numpy(), kind).data.tobytes()
-        == values.to(target).numpy().tobytes()
-    )
+FLOATS = {TensorType.F16: torch.float16, TensorType.BF16: torch.bfloat16, TensorType.F32: torch.float32}
 
 
-@pytest.mark.parametrize(
-    ("value", "cause"), [(np.nan, "NaN"), (-np.inf, "infinite"), (-1e12, "reaches only")]
-)
-def test_values_that_cannot_be_stored_are_refused(value, cause):
-    rows = weights()
-    rows[40, 7] = value
-    with pytest.raises(GgufkitError, match=f"test.weight .*{cause}"):
-        encode(rows, TensorType.Q4_K)
+def encode_floats(values, kind, target):
+    source = TensorInfo("test.weight", tuple(values.shape[::-1]), kind)
+    return encode_rows(source, values.to(FLOATS[kind]).view(torch.uint8).numpy(), target)
+
+
+@pytest.mark.parametrize("kind", [TensorType.F16, TensorType.BF16], ids=lambda kind: kind.name)
+@pytest.mark.parametrize("target", FLOATS, ids=lambda kind: kind.name)
+def test_every_16_bit_value_is_cast_as_torch_casts_it(kind, target):
+    values = torch.arange(-(2**15), 2**15).to(torch.int16).view(FLOATS[kind])
+    values = values[values.float().abs() <= 65504].repeat(2, 1)  # too many to be left to the package
+    expected = values.to(FLOATS[target]).view(torch.uint8).numpy()
+    np.testing.assert_array_equal(encode_floats(values, kind, target).data, expected)
+
+
+@pytest.mark.parametrize("kind", FLOATS, ids=lambda kind: kind.name)
+@pytest.mark.parametrize("target", [*FLOATS, TensorType.Q4_K], ids=lambda kind: kind.name)
+@pytest.mark.parametrize("place", [(0, 0), (140, 1023)])
+def test_values_that_cannot_be_stored_are_refused(kind, target, place):
+    causes = {np.nan: "NaN", -np.inf: "infinite"}
+    if kind is not TensorType.F16 and target in (TensorType.F16, TensorType.Q4_K):
+        causes[-1e12] = "reaches only"
+    for value, cause in causes.items():
+        rows = torch.zeros(141, 1024)
+        rows[place] = value
+        with pytest.raises(GgufkitError, match=f"test.weight .*{cause}"):
+            encode_floats(rows, kind, target)
