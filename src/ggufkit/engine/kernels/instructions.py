@@ -11,17 +11,12 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ggufkit.simd import LANES
-from ggufkit.simd.lanes import lanes_type
+from ggufkit.simd.lanes import lanes_type, shuffled
 
 _WIDTH = 8  # of an AVX2 register, in int32 or float32 values
 _INT = ir.IntType(32)
 _PAIRS, _SHORTS = ir.VectorType(_INT, _WIDTH), ir.VectorType(ir.IntType(16), 2 * _WIDTH)
 _BYTES, _FLOATS = ir.VectorType(ir.IntType(8), 4 * _WIDTH), ir.VectorType(ir.FloatType(), _WIDTH)
-_INTERLEAVED = 0, 8, 1, 9, 4, 12, 5, 13  # as vunpcklps takes them from two registers
-
-
-def _shuffle(builder: Any, a: Any, b: Any, places: Any) -> Any:
-    return builder.shuffle_vector(a, b, ir.VectorType(_INT, len(places))(list(places)))
 
 
 def _start(context: Any, builder: Any, signature: Any, values: Any, argument: int) -> Any:
@@ -53,7 +48,7 @@ def _dot_pairs(context: Any, builder: Any, a: Any, b: Any, in_int8: bool) -> Any
         )
     both = ir.VectorType(wide.element, narrow.count)
     products = builder.mul((builder.zext if in_int8 else builder.sext)(a, both), builder.sext(b, both))
-    return builder.add(*(_shuffle(builder, products, products, range(n, narrow.count, 2)) for n in (0, 1)))
+    return builder.add(*(shuffled(builder, products, products, range(n, narrow.count, 2)) for n in (0, 1)))
 
 
 def dot_rows(rows: int, in_int8: bool) -> Any:
@@ -74,7 +69,7 @@ def dot_rows(rows: int, in_int8: bool) -> Any:
             halves = [_load(builder, theirs, at, _PAIRS) for at in (0, _WIDTH)]
             for row in range(rows):
                 word = builder.insert_element(_PAIRS(ir.Undefined), _load(builder, ours, row, _INT), _INT(0))
-                word = _shuffle(builder, word, word, [0] * _WIDTH)
+                word = shuffled(builder, word, word, [0] * _WIDTH)
                 for total, half in zip(sums[row], halves, strict=True):
                     product = _dot_pairs(context, builder, word, half, in_int8)
                     builder.store(builder.add(builder.load(total), product), total)
@@ -85,7 +80,7 @@ def dot_rows(rows: int, in_int8: bool) -> Any:
                 total = _dot_pairs(context, builder, total, _SHORTS([1] * _SHORTS.count), False)
             return builder.sitofp(total, _FLOATS)
 
-        joined = [_shuffle(builder, finished(low), finished(high), range(LANES)) for low, high in sums]
+        joined = [shuffled(builder, finished(low), finished(high), range(LANES)) for low, high in sums]
         return context.make_tuple(builder, signature.return_type, joined)
 
     def typer(
@@ -120,27 +115,4 @@ def _type_store_pairs(typing: Any, array: Any, index: Any, first: Any, second: A
     return types.void(array, types.intp, lanes_type, lanes_type), generate
 
 
-def _type_transpose(typing: Any, source: Any, index: Any, tile: Any, tile_index: Any, stride: Any) -> Any:
-    """Copies 8 columns of 8 rows, which are `stride` apart, to 8 lanes of 8 vectors in the tile."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        first, target = (_start(context, builder, signature, values, argument) for argument in (0, 2))
-        quarter = ir.VectorType(ir.FloatType(), 4)
-        starts = [builder.gep(first, [builder.mul(values[4], cgutils.intp_t(row))]) for row in range(_WIDTH)]
-        for column in (0, 4):  # shuffles are fast within the halves of a register, so loads fill those
-            parts = [_load(builder, start, column, quarter) for start in starts]
-            rows = [_shuffle(builder, parts[row], parts[row + 4], range(_WIDTH)) for row in range(4)]
-            for _ in range(2):
-                rows = [
-                    _shuffle(builder, rows[row], rows[row + 2], [n + shift for n in _INTERLEAVED])
-                    for row in (0, 1)
-                    for shift in (0, 2)
-                ]
-            for offset, vector in enumerate(rows):
-                builder.store(vector, _at(builder, target, (column + offset) * LANES, _FLOATS), align=4)
-
-    return types.void(source, types.intp, tile, types.intp, types.intp), generate
-
-
 store_pairs = intrinsic(_type_store_pairs)
-transpose_8x8 = intrinsic(_type_transpose)

@@ -5,11 +5,12 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufkit.engine.kernels.instructions import store_pairs, transpose_8x8
+from ggufkit.engine.kernels.instructions import store_pairs
 from ggufkit.format.model import Floats
 from ggufkit.simd import LANES
 from ggufkit.simd.jit import helper, kernel
 from ggufkit.simd.lanes import Lanes, load, magnitude, maximum, rint, splat, square_root, store, where
+from ggufkit.simd.transpose import transpose_8x8
 
 _LARGEST_INT16 = 32767.0
 # vpmaddubsw saturates unless two products fit in an int16, and one side has this much added: 2 × 180 × 90.
