@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from ggufkit.engine.batch import Chunks, Tokens
-from ggufkit.engine.components import ComponentSums, head_of, stored_components
+from ggufkit.engine.components import ComponentSums, stored_components
 from ggufkit.engine.device import CPU, Device
 from ggufkit.engine.footprint import IMATRIX_BITS
 from ggufkit.engine.machine import Machine
 from ggufkit.engine.matmuls import Matmuls
-from ggufkit.engine.network import Network
+from ggufkit.engine.network import Network, head_name
 from ggufkit.engine.runner import Addition, Runner, run_head
 from ggufkit.engine.spans import draft_chunk
 from ggufkit.engine.weights import Weights
@@ -59,7 +59,7 @@ def collect(
         final = (run_head(network, torch.from_numpy(read()), matmuls, norm) for read in reads)
     wanted = set(network.layer_matrices)
     heads = [head.name for head in network.head.matrices] if process_output else []
-    heads += [own] if with_components and (own := head_of(network)) and own not in heads else []
+    heads += [own] if with_components and (own := head_name(network.model)) and own not in heads else []
     for head in heads:  # its input is enough, so it never runs
         sums = _Sums(network, CPU, machine.group, store, with_components)
         with machine.workers(machine.threads):  # which keeps this thread to one core, as a worker is

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ggufkit.engine.network import head_name
 from ggufkit.format.model import Floats, Model
 from ggufkit.imatrix.matching import importance_for
 from ggufkit.imatrix.statistics import Imatrix
@@ -17,12 +18,6 @@ _GUESS_DOUBT = 0.3  # of the mean, which is added to each column of a guess
 
 def regularised(means: Floats) -> Floats:
     return np.asarray(means + _FAINT * np.median(means, axis=-1, keepdims=True), np.float32)
-
-
-def head_name(model: Model) -> str | None:
-    """The tensor that gives the logits, which may be the embedding."""
-    names = (name for name in ("output.weight", "token_embd.weight") if name in model.tensors)
-    return next(names, None) if model.purpose in ("decoder", "encoder-decoder") else None
 
 
 def with_head(imatrix: Imatrix, model: Model) -> Imatrix:

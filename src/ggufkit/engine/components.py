@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ggufkit.engine.batch import Tokens
 from ggufkit.engine.device import Device
-from ggufkit.engine.network import Network, Role
+from ggufkit.engine.network import Network, head_name
 from ggufkit.engine.runner import Addition
 from ggufkit.runtime.group import ALONE, Group
 from ggufkit.storage.store import Store
@@ -33,14 +33,6 @@ _ENOUGH_TOKENS = 1 << 15
 
 def _rank_for(width: int) -> int:
     return min(_RANK, width // _COLUMNS_PER_COMPONENT)
-
-
-def head_of(network: Network) -> str | None:
-    """The matrix that gives the logits, which may be the embedding."""
-    if network.model.purpose not in ("decoder", "encoder-decoder"):
-        return None
-    heads = [tensor.name for tensor in network.head.matrices if network.roles[tensor.name] is Role.HEAD]
-    return heads[0] if heads else "token_embd.weight"
 
 
 class _Sample(NamedTuple):
@@ -134,7 +126,7 @@ class ComponentSums:
     def __init__(self, network: Network, device: Device, ranks: Group = ALONE) -> None:
         groups = [group for stage in network.layer_stages for group in stage.groups]
         self._groups = {group[0]: group for group in groups if not network.roles[group[0]].is_stack}
-        if head := head_of(network):
+        if head := head_name(network.model):
             self._groups[head] = (head,)
         self._head, self._device, self._ranks = head, device, ranks
         self._open = defaultdict[str, _Components](partial(_Components, device, ranks.size))

@@ -122,3 +122,9 @@ class Network:
         present = (tuple(name for name in names if name in self.model.tensors) for names in named)
         takes_ids = step is self.graph.stacks[stack].embed
         return Stage(index, step, stack, prefix, hparams, tuple(filter(None, present)), takes_ids)
+
+
+def head_name(model: Model) -> str | None:
+    """The tensor that gives the logits, which may be the embedding."""
+    names = (name for name in ("output.weight", "token_embd.weight") if name in model.tensors)
+    return next(names, None) if model.purpose in ("decoder", "encoder-decoder") else None

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ggufkit.convert.options import MMPROJ, MTP, TEXT, Parts
+from ggufkit.engine.network import head_name
 from ggufkit.imatrix.coverage import report_coverage
 from ggufkit.imatrix.formats import read_imatrix, write_imatrix
 from ggufkit.imatrix.matching import check_belongs, check_same_model, fingerprint
@@ -158,7 +159,6 @@ def collected(
     output_size: int = 0,
 ) -> Iterator[Imatrix]:
     """A run can be resumed, and components read, until the block ends. That writes `output_size` bytes."""
-    from ggufkit.engine.components import head_of
     from ggufkit.imatrix.collect import collect
     from ggufkit.pipeline.working_data import resumable_data
 
@@ -168,7 +168,7 @@ def collected(
         entries = collect(
             network, data.chunks, machine, store, process_output, reporter, data.draft, with_components=True
         )
-        name = head_of(network)
+        name = head_name(model)
         is_listed = process_output and name in [tensor.name for tensor in network.head.matrices]
         head = {name: entries.pop(name)} if name in entries and not is_listed else {}
         yield replace(data.empty_imatrix, entries=entries, fingerprint=fingerprint(model), head=head)

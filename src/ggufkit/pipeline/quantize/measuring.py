@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Self
 
 from ggufkit.engine.batch import Chunks
-from ggufkit.engine.components import head_of, stored_components
+from ggufkit.engine.components import stored_components
 from ggufkit.engine.machine import Machine
+from ggufkit.engine.network import head_name
 from ggufkit.format.digest import ContentDigest
 from ggufkit.format.model import Tensor
 from ggufkit.imatrix.collect import collect
@@ -135,7 +136,7 @@ class Shared:
     @property
     def sample_imatrix(self) -> Importances:
         """What `--calibrate` gives the encoders, from the backward pass's chunks. No gradient enters it."""
-        names = {*self.network.layer_matrices, head_of(self.network)}
+        names = {*self.network.layer_matrices, head_name(self.network.model)}
         entries = self._sample_entries().items()
         return {name: _from_entry(entry) for name, entry in entries if name in names and entry.counts.any()}
 
