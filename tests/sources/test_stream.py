@@ -17,6 +17,7 @@ import ggufkit
 from fixtures.adapters import save_adapter
 from fixtures.checkpoints import edit_config, save_checkpoint
 from fixtures.hub import DROPPED
+from ggufkit.cli.ranks import _Stopped
 from ggufkit.sources.hub import client
 from ggufkit.sources.hub.session import Session
 
@@ -193,6 +194,15 @@ def test_ctrl_c_ends_the_retries_at_once(hub, tiny_llama, tmp_path, monkeypatch,
     with pytest.raises(KeyboardInterrupt):
         ggufkit.convert_model(ID, tmp_path / "out.gguf", stream=True, threads=1)
     assert next(count) < 10  # one reader alone would try twenty times
+
+
+def test_a_rank_that_is_stopped_ends_its_retries():
+    session = Session()
+    try:
+        raise _Stopped
+    except _Stopped:
+        with pytest.raises(ggufkit.GgufkitError, match="was stopped"):
+            session.wait(0)
 
 
 @pytest.mark.slow

@@ -59,10 +59,11 @@ class Session:
         self._stopped.set()
 
     def _is_interrupted(self) -> bool:
-        """After Ctrl-C the caller first waits for its workers, which must not go on retrying."""
+        """After Ctrl-C or a signal the caller first waits for its workers, which must not go on retrying."""
         handled: object = sys._current_exceptions().get(self._caller)
         handled = handled[1] if isinstance(handled, tuple) else handled  # a tuple until Python 3.12
-        return isinstance(handled, KeyboardInterrupt | SystemExit) and handled is not self._earlier_exception
+        is_ending = isinstance(handled, BaseException) and not isinstance(handled, Exception | GeneratorExit)
+        return is_ending and handled is not self._earlier_exception
 
 
 @contextmanager
