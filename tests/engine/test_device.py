@@ -28,6 +28,7 @@ from ggufkit.format.model import TensorType
 from ggufkit.format.reader import read_model
 from ggufkit.quantize.gptq.factors import Grouping, factorise_columns, factorise_rows
 from ggufkit.quantize.gptq.rounding import round_matrix
+from ggufkit.runtime.group import Group, using
 from ggufkit.runtime.progress import Reporter
 
 SHORT = ("-c", 64, "--chunks", 4, "-t", 2)
@@ -272,6 +273,14 @@ def test_a_faulty_gpu_is_passed_over_unless_it_was_named(insert_gpu, fault):
     assert ["failed its self-check" in event.text for event in events] == [True]
     with pytest.raises(ggufkit.GgufkitError, match="--device cpu"):
         open_device("cuda", Reporter())
+
+
+def test_a_rank_does_not_fall_back_to_its_cpu_unseen(insert_gpu):
+    insert_gpu(self_check=True, faults=FAULTS["transposed heads"])
+    group = Group()
+    group.size = 2
+    with using(group), pytest.raises(ggufkit.GgufkitError, match="--device cpu"):
+        open_device("auto", Reporter())
 
 
 @pytest.mark.slow

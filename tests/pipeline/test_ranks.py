@@ -219,6 +219,17 @@ def test_a_program_that_a_rank_starts_runs_by_itself(tiny_gguf):
     assert done.stdout.startswith(b"ggufkit ")
 
 
+def test_a_rank_is_known_when_torchrun_has_its_variables_too():
+    """As on a cluster that sets them for each machine, with one rank on each."""
+    variables = {"RANK": "1", "LOCAL_RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+    rank = "from ggufkit.cli.ranks import is_rank; print(is_rank())"
+    torchrun = "import os, subprocess, sys; os.environ['TORCHELASTIC_RUN_ID'] = 'none'; "
+    torchrun += f"subprocess.run([sys.executable, '-c', {rank!r}])"
+    environment = os.environ | variables | {"MASTER_PORT": "1"}
+    done = subprocess.run([sys.executable, "-c", torchrun], env=environment, capture_output=True)
+    assert done.stdout.strip() == b"True"
+
+
 def test_a_rank_takes_its_share_of_the_machine(monkeypatch):
     monkeypatch.setattr("loky.cpu_count", lambda: 8)
     whole, group = reachable_bytes(), Group()

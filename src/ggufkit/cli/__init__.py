@@ -18,7 +18,8 @@ from ggufkit.cli.imatrix import imatrix
 from ggufkit.cli.inspect import inspect
 from ggufkit.cli.modelfile import modelfile
 from ggufkit.cli.quantize import quantize
-from ggufkit.cli.ranks import RankedCommand, is_rank, run_as_rank
+from ggufkit.cli.ranked_command import RankedCommand
+from ggufkit.cli.ranks import is_rank, run_as_rank
 from ggufkit.cli.split import merge, split
 from ggufkit.cli.terminal import show_message
 from ggufkit.cli.tokenize import tokenize

@@ -7,15 +7,13 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from ggufkit.cli.pasted import PastedCommand
 from ggufkit.cli.terminal import show_message
 from ggufkit.runtime.errors import GgufkitError
-from ggufkit.runtime.group import ALONE, Group, current_group, using
-from ggufkit.runtime.version import VERSION
+from ggufkit.runtime.group import Group, using
 
 if TYPE_CHECKING:
     from ggufkit.engine.heartbeat import Ending, Heartbeat
@@ -23,35 +21,8 @@ if TYPE_CHECKING:
 Run = Callable[[Callable[[str], None]], int]  # takes what shows its error, and gives the exit status
 
 _VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-# Parameters that may differ between machines. The plan that `words` lead to is compared later.
-_OWN = {"threads", "max_memory", "device", "work_dir", "output", "force", "quiet", "as_json", "words"}
-# Of these, the ranks compare whether they are given, and later what they hold.
-_PATHS = {"model", "flagged_model", "reference", "base", "files", "texts", "images", "tensor_type_file"}
-_PATHS |= {"imatrix", "in_files", "eval_file", "cache_dir", "save_plan", "plot"}
-_CALIBRATING = ("calibrate", "files", "images", "target_size", "target_bpw", "vram")
+_RUN_ID = "TORCHELASTIC_RUN_ID"  # a cluster may give torchrun itself all the others
 _REFUSED = "The command line was refused."
-
-
-class RankedCommand(PastedCommand):
-    def invoke(self, ctx: Any) -> Any:
-        group = current_group()
-        group.require_same(lambda: self._described(ctx.params))
-        if self._runs_the_model(ctx.params):
-            return super().invoke(ctx)
-        with using(ALONE):
-            return super().invoke(ctx) if group.is_first else None
-
-    def _runs_the_model(self, given: Mapping[str, Any]) -> bool:
-        if self.name == "quantize":
-            return given["effort"].lower() != "fast" or any(given[name] for name in _CALIBRATING)
-        return self.name in ("imatrix", "eval")
-
-    def _described(self, given: Mapping[str, Any]) -> dict[str, object]:
-        described: dict[str, object] = {"another version of ggufkit": VERSION, "another command": self.name}
-        for parameter in (each for each in self.params if each.name in given.keys() - _OWN):
-            value, name = given[str(parameter.name)], max(parameter.opts, key=len)
-            described[f"another {name}"] = bool(value) if parameter.name in _PATHS else value
-        return described
 
 
 def is_rank() -> bool:
@@ -63,7 +34,7 @@ def is_rank() -> bool:
     for parent in psutil.Process().parents():
         with suppress(psutil.Error):
             theirs = parent.environ()
-            if any(theirs.get(name) != os.environ[name] for name in _VARIABLES):
+            if any(theirs.get(name) != os.environ.get(name) for name in (*_VARIABLES, _RUN_ID)):
                 break
             if os.path.basename(parent.exe()).lower().startswith("python") and not _is_launcher(parent):  # noqa: PTH119
                 return False

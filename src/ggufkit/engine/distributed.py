@@ -107,7 +107,9 @@ class Ranks(Group):
 
         def add(on_gpu: torch.Tensor, piece: torch.Tensor) -> None:
             with torch.cuda.device(on_gpu.device):
-                self._nccl = self._nccl or distributed.new_group(timeout=_SILENCE, backend="nccl")
+                if self._nccl is None:
+                    torch.cuda.empty_cache()  # NCCL allocates its buffers outside torch's cache
+                    self._nccl = distributed.new_group(timeout=_SILENCE, backend="nccl")
                 distributed.all_reduce(on_gpu, group=self._nccl)
                 piece.copy_(on_gpu)
 

@@ -45,7 +45,7 @@ def open_device(name: str, reporter: Reporter) -> Device:
     try:
         gpu = checked(_open_gpu(name, reporter))
     except GgufkitError as error:
-        if not is_automatic:
+        if not is_automatic or group.size > 1:  # a rank's note is not shown, and all would wait for its CPU
             raise
         reporter.note(f"The CPU is used, because {name} failed its self-check. {error.message}")
         return CPU

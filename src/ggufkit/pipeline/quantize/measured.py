@@ -80,14 +80,14 @@ class _Run:
         if not (limit := job.target.size_for(job.part)):
             return plan
         chosen = allocate(plan, limit, shared.options_for(plan.free_tensors), self.reporter)
-        # Rank 0's stand, since another's header or cache may tip a choice.
+        # All take rank 0's types, since another's header or cache may tip a choice.
         firsts = shared.machine.group.on_first(lambda: [(each.type, each.reason) for each in chosen.choices])
         pairs = zip(chosen.choices, firsts, strict=True)
         choices = tuple(replace(choice, type=kind, reason=reason) for choice, (kind, reason) in pairs)
         return replace(chosen, choices=choices).with_keys(self.plan.user_keys)
 
     def write(self, job: OutputJob, baseline: FilePlan | None, shared: Shared, store: Store) -> OutputJob:
-        """Ranks beside the first read GPTQ's results back from a file that never gets its name."""
+        """Ranks other than 0 read GPTQ's results back from a file that never gets its name."""
         chosen, group = self.choose_types(job, shared), shared.machine.group
         unnamed = Output(self.schedule.folder / secrets.token_hex(8))
         with Writer(job.output if group.is_first else unnamed, chosen.layout) as file:
