@@ -12,7 +12,7 @@ import ggufkit
 from fixtures.checkpoints import save_checkpoint
 from fixtures.comparison import NARROW
 from fixtures.simulated_gpu import SimulatedGpu
-from ggufkit.pipeline.live_weights import _as_saved
+from ggufkit.pipeline.live_weights import _as_saved, _obstacle
 from ggufkit.runtime.progress import Reporter
 from ggufkit.sources.weights.in_memory import read_state_dict
 
@@ -66,6 +66,15 @@ def test_an_offloaded_model_is_saved_first(tiny_llama, tmp_path):
     accelerate.dispatch_model(model, places | {"model.layers": "disk"}, offload_dir=tmp_path / "offload")
     data, notes, seen = converted(model, tokenizer, work)
     assert seen and "offloaded" in notes and data == converted(saved, None, work)[0]
+
+
+def test_a_tensor_subclass_is_not_read_as_plain_bytes():
+    class Packed(torch.Tensor):
+        pass
+
+    layer = torch.nn.Linear(2, 2)
+    assert _obstacle(layer, layer.state_dict()) is None
+    assert "quantized" in _obstacle(layer, {"weight": torch.ones(2, 2).as_subclass(Packed)})
 
 
 def test_rows_of_any_strides_leave_a_gpu_as_they_are_read():

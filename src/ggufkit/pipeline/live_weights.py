@@ -44,11 +44,11 @@ def _obstacle(model: Any, state: Mapping[str, Any]) -> str | None:
         return "it is quantized"
     if getattr(model, "_hf_peft_config_loaded", False):
         return "it holds an adapter from `add_adapter` or `load_adapter`"
-    if not all(
-        isinstance(values, torch.Tensor) and not values.is_meta and not hasattr(values, "device_mesh")
-        for values in state.values()
+    # A subclass, such as DTensor or torchao's, may hold other bytes than its type and shape say.
+    if any(
+        type(values) not in (torch.Tensor, torch.nn.Parameter) or values.is_meta for values in state.values()
     ):
-        return "some of its weights are offloaded or sharded"
+        return "some of its weights are offloaded, sharded or quantized"
     return None
 
 
