@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ggufkit.engine.batch import Chunks, Tokens
 from ggufkit.engine.components import ComponentSums, stored_components
-from ggufkit.engine.device import CPU, Device
+from ggufkit.engine.device import CPU, Bits, Device
 from ggufkit.engine.footprint import IMATRIX_BITS
 from ggufkit.engine.machine import Machine
 from ggufkit.engine.matmuls import Matmuls
@@ -34,6 +34,7 @@ def collect(
     reporter: Reporter,
     draft: Network | None = None,
     with_components: bool = False,
+    bits: Bits = IMATRIX_BITS,
 ) -> dict[str, Entry]:
     """The layers' entries, in the model's order. `process_output` adds that of a head that is not tied.
 
@@ -47,7 +48,7 @@ def collect(
 
     def run(part: Network, chunks: Chunks, work: str) -> Iterator[Tensor]:
         sums = _Sums(part, machine.device, machine.group, store, with_components)
-        return Runner(part, machine, IMATRIX_BITS).final_states(chunks, store.part(work), sums, advance)
+        return Runner(part, machine, bits).final_states(chunks, store.part(work), sums, advance)
 
     final: Iterable[Tensor] = run(network.without_final_norm if draft else network, chunks, "forward")
     if draft:

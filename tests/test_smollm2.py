@@ -8,8 +8,8 @@ import pytest
 import ggufkit
 from fixtures.checkpoints import mean_divergence, reference_logits
 from fixtures.readers import imatrix_difference
-from ggufkit.engine.cpu import has_fast_bfloat16
 from ggufkit.engine.machine import Machine
+from ggufkit.engine.processor import has_amx
 from ggufkit.engine.runner import Runner
 from ggufkit.families import family_of_model
 from ggufkit.format.reader import read_model
@@ -60,4 +60,4 @@ def test_the_imatrix_is_llama_imatrixs(gguf, llama, f32, text_file):
     llama.run("llama-imatrix", *command, "-o", "theirs.gguf")
     gguf("imatrix", *command, "-o", "ours.gguf")
     # In so few tokens, bfloat16's rounding hardly averages out.
-    assert imatrix_difference("ours.gguf", "theirs.gguf") < (0.02 if has_fast_bfloat16() else 0.003)
+    assert imatrix_difference("ours.gguf", "theirs.gguf") < (0.02 if has_amx() else 0.003)

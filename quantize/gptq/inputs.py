@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ggufkit.engine.activations import HIDDEN, Activations, ActivationStore
 from ggufkit.engine.batch import Chunks, Tokens
+from ggufkit.engine.device import Bits
 from ggufkit.engine.low_precision import LowPrecision
 from ggufkit.engine.machine import Machine
 from ggufkit.engine.matmuls import Hook, Matmuls
@@ -47,13 +48,19 @@ class _SeenError(Exception):
 
 class LayerInputs:
     def __init__(
-        self, network: Network, chunks: Chunks, machine: Machine, pool: Executor, activations: ActivationStore
+        self,
+        network: Network,
+        chunks: Chunks,
+        machine: Machine,
+        pool: Executor,
+        activations: ActivationStore,
+        bits: Bits,
     ) -> None:
         self._network, self._machine, self._pool, self._activations = network, machine, pool, activations
         self._batches = make_batches(network, machine.group.share(chunks), machine)
-        self.weights = Weights(network, machine.device, bits=16)  # the quantized model's
+        self.weights = Weights(network, machine.device, bits)  # the quantized model's
         self._weights = {
-            _REFERENCE: Weights(network, machine.device, bits=16),
+            _REFERENCE: Weights(network, machine.device, bits),
             _QUANTIZED: self.weights,
         }
         self._reference_has_advanced = False

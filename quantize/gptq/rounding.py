@@ -80,7 +80,7 @@ class _Yaqa:
         coupling, others = self.rows.feedback, slice(batch.stop, None)
         if not is_first and self.rows.hessian is not None:
             coupling, others = self.rows.hessian, slice(None)
-        feedback = np.linalg.solve(coupling[batch, batch], coupling[batch, others])
+        feedback = np.linalg.inv(coupling[batch, batch]) @ coupling[batch, others]  # `solve` is far slower
         errors.values[batch] = 0
         errors.changed(batch)
         size = LANES * -(-len(feedback) // (LANES * self.threads)) if self.device is CPU else _GPU_JOB_ROWS

@@ -14,11 +14,11 @@ import torch
 from ggufkit.engine.activations import ActivationStore
 from ggufkit.engine.batch import Chunks
 from ggufkit.engine.cpu import all_threads
-from ggufkit.engine.device import CPU
+from ggufkit.engine.device import CPU, Bits, Device
 from ggufkit.engine.machine import Machine
 from ggufkit.engine.network import Network, Stage
 from ggufkit.engine.weights import load
-from ggufkit.format.model import Floats, Tensor
+from ggufkit.format.model import Floats, Tensor, TensorInfo
 from ggufkit.quantize.codecs.blocks import shifted
 from ggufkit.quantize.codecs.codec import QuantizedTensor
 from ggufkit.quantize.codecs.encoding import check_range
@@ -36,7 +36,14 @@ from ggufkit.storage.store import Store
 
 _ENOUGH_TOKENS_PER_COLUMN = 4
 _CHECKED_ROWS = 2
+_MOST_BITS_FOR_INT8 = 5.2  # for each weight of the file
 _CORRECTION = 0.5  # how far weights move toward those that would undo the errors of earlier layers
+
+
+def forward_bits(targets: Sequence[TensorInfo], device: Device) -> Bits:
+    """The correction fits the difference between two models, so int8 must be far finer than the file is."""
+    bits = 8 * sum(tensor.byte_count for tensor in targets) / sum(tensor.weight_count for tensor in targets)
+    return device.calibration_bits if bits <= _MOST_BITS_FOR_INT8 else 16
 
 
 def run_gptq(
@@ -54,7 +61,8 @@ def run_gptq(
         ThreadPoolExecutor(machine.ahead, "", torch.set_num_threads, (1,)) as blocks,
     ):
         activations = ActivationStore(store, machine.device, machine.group)
-        inputs = LayerInputs(network, chunks, machine, pool, activations)
+        bits = forward_bits([choice.target for choice in writer.waiting.values()], machine.device)
+        inputs = LayerInputs(network, chunks, machine, pool, activations, bits)
         gptq = _Gptq(network, writer, measurements, inputs, machine, pool, blocks, store)
         gptq.write_finished()
         stages = [*network.stages, network.head]

@@ -9,7 +9,7 @@ import torch
 import ggufkit
 from fixtures.checkpoints import load_reference
 from fixtures.families import all_cases
-from ggufkit.engine import cpu, runner
+from ggufkit.engine import processor, runner
 from ggufkit.engine.activations import HIDDEN
 from ggufkit.engine.batch import Batch
 from ggufkit.engine.device import CPU
@@ -165,8 +165,8 @@ def test_generation_with_a_cache_gives_the_logits_of_transformers(case):
     indirect=["case"],
 )
 def test_a_gpu_gives_the_statistics_of_the_cpu(network, insert_gpu, float64, monkeypatch):
-    for ability in ("has_fast_bfloat16", "has_fast_int8", "prefers_our_kernels"):  # so both use float32
-        monkeypatch.setattr(cpu, ability, lambda: False)
+    for ability in ("has_amx", "prefers_our_kernels"):  # so both use float32
+        monkeypatch.setattr(processor, ability, lambda: False)
     insert_gpu(float64=float64)
     machine = Machine(1, open_device("cuda", QUIET))
     on_gpu, on_cpu = (

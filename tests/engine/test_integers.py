@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from ggufkit.engine import cpu, device, integers
+from ggufkit.engine import device, integers, processor
 from ggufkit.engine.cpu import all_threads
 from ggufkit.engine.integers import IntegerMatrix
 from ggufkit.engine.machine import Machine
@@ -23,15 +23,22 @@ def random(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
+@pytest.fixture(params=[False, True], ids=["AVX2", "VNNI"], autouse=True)
+def has_vnni(request, monkeypatch):
+    """Either kernel compiles for any processor."""
+    monkeypatch.setattr(processor, "has_vnni", lambda: request.param)
+    return request.param
+
+
 @pytest.fixture(params=[torch.int16, torch.int8], ids=["int16", "int8"])
 def dtype(request):
     return request.param
 
 
 @pytest.fixture
-def most_error(dtype):
+def most_error(dtype, has_vnni):
     """Of a product of Gaussian rows. bfloat16's is 2.3e-3."""
-    return 3e-4 if dtype == torch.int16 else 0.07
+    return 3e-4 if dtype == torch.int16 else 0.025 if has_vnni else 0.07
 
 
 @pytest.fixture
@@ -128,11 +135,11 @@ def test_a_matrix_that_is_read_in_pieces_is_the_same(product, dtype, monkeypatch
 @pytest.fixture
 def use_integers(monkeypatch):
     """Float32 until it is called, and then integers for matrices of more than so many values."""
-    for ability in ("has_fast_bfloat16", "has_fast_int8", "prefers_our_kernels"):
-        monkeypatch.setattr(cpu, ability, lambda: False)
+    for ability in ("has_amx", "prefers_our_kernels"):
+        monkeypatch.setattr(processor, ability, lambda: False)
 
     def use(values):
-        monkeypatch.setattr(cpu, "prefers_our_kernels", lambda: True)
+        monkeypatch.setattr(processor, "prefers_our_kernels", lambda: True)
         monkeypatch.setattr(device, "_SMALL_MATRIX", values)
 
     return use

@@ -169,7 +169,7 @@ class Backward:
         self._network, self._machine, self._pool, self._store = network, machine, pool, store
         self._batches = make_batches(network, machine.group.share(chunks), machine)
         self._activations = ActivationStore(store, machine.device, machine.group)
-        self._weights = Weights(network, machine.device, bits=16)
+        self._weights = Weights(network, machine.device, machine.device.calibration_bits)
         self._is_pooled = network.model.purpose in (*POOLED, "projector")
 
     @property
@@ -185,7 +185,7 @@ class Backward:
         network, activations, chunks = self._network, self._activations, sum(map(len, self._batches))
         stages = network.stages
         advance = start_task(chunks * (len(network.layer_stages) + _BACKWARD_COST * len(stages)))
-        runner = Runner(network, self._machine, bits=16)
+        runner = Runner(network, self._machine, self._machine.device.calibration_bits)
         runner.run(self._batches, activations, None, advance, self._keep_inputs)
         advance(_BACKWARD_COST * chunks * max(activations.steps_done("backward") - 1, 0))
         for turn in activations.steps_left("backward", len(stages) + 1):
@@ -202,6 +202,7 @@ class Backward:
 
     def _head(self) -> Iterator[list[Gradient]]:
         hparams, device, is_pooled = self._network.hparams, self._machine.device, self._is_pooled
+        weights = Weights(self._network, device, bits=16)
         at_once = 1 << 30 if is_pooled else logits_at_once(hparams) // hparams.vocab_size
 
         def jobs() -> Iterator[_HeadJob]:
@@ -221,7 +222,7 @@ class Backward:
             index, seed, rows, is_used = job
             if not is_used:
                 return index, torch.zeros_like(rows), 0, []
-            matmuls, hidden = _Differentiated(self._weights, is_pooled, exact=True), _leaf(rows.clone())
+            matmuls, hidden = _Differentiated(weights, is_pooled, exact=True), _leaf(rows.clone())
             output = run_head(self._network, hidden, matmuls)
             gradient = _random_gradient(output.detach(), hparams.model.purpose, seed, device)
             return index, torch.autograd.grad(output, hidden, gradient)[0], len(output), matmuls.gradients

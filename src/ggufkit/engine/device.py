@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ggufkit.engine import cpu
+from ggufkit.engine import cpu, processor
 from ggufkit.engine.integers import Matrix
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import Reporter
@@ -54,15 +54,20 @@ class Device:
     @property
     def low_precision(self) -> torch.dtype:
         """The type of matmuls that only guide quantization."""
-        return torch.bfloat16 if cpu.has_fast_bfloat16() else torch.float32
+        return torch.bfloat16 if processor.has_amx() else torch.float32
 
     @property
     def has_int8(self) -> bool:
-        return cpu.has_fast_int8()
+        return processor.has_amx()
 
     @property
     def uses_our_kernels(self) -> bool:
-        return cpu.prefers_our_kernels()
+        return processor.prefers_our_kernels()
+
+    @property
+    def calibration_bits(self) -> Bits:
+        """For a forward pass whose sums only guide rounding. With VNNI, int8 loses about as much as Q8_0."""
+        return 8 if self.uses_our_kernels and processor.has_vnni() else 16
 
     def matrix_type(self, values: int, bits: Bits) -> torch.dtype:
         """The fastest type that is precise enough, for a matrix of so many values."""

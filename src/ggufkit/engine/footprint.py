@@ -13,7 +13,7 @@ from ggufkit.format.model import TensorInfo
 from ggufkit.runtime.budget import Footprint, Library
 
 FLOAT = 4
-IMATRIX_BITS: Bits = 16  # its sums of squares only guide rounding
+IMATRIX_BITS: Bits = 16  # of `gguf imatrix`, whose entries must be llama-imatrix's
 _LEAST_BATCH, _LARGEST_BATCH = 512, 2048  # tokens. A CPU's matmuls have their full rate at the first
 _BATCHES_IN_VRAM = 32  # a backward pass holds about four, and other programs may use the GPU too
 _USEFUL_EXPERT_BYTES = 1 << 30  # a CPU gains little from holding more experts than this at once

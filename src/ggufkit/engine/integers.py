@@ -1,4 +1,4 @@
-"""Matmuls in int16 or int8, of which AVX2 does two or four times as many products at once as of float32.
+"""Matmuls in int16 or int8, of which a CPU does two or four times as many products at once as of float32.
 
 Each row has a scale for each block of columns. A block's products are summed exactly, in integers, and the
 blocks in float32 and in order. So a row's result depends neither on other rows nor on the threads.
@@ -17,6 +17,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ggufkit.engine import processor
 from ggufkit.format.model import Floats
 from ggufkit.simd import LANES
 
@@ -32,7 +33,8 @@ class IntegerMatrix:
 
     shape: tuple[int, int]
     dtype: torch.dtype
-    values: NDArray[np.int32]  # [blocks, panels, words of two or four columns, rows of a panel]
+    # [blocks, panels, words of two or four columns, rows of a panel]. For VNNI a panel's blocks lie together.
+    values: NDArray[np.int32]
     scales: Floats  # [blocks × panels × rows of a panel]
     starts: NDArray[np.int32]  # in int8, the same: what cancels the offset that makes the other side unsigned
 
@@ -65,15 +67,16 @@ class IntegerMatrix:
 
     def matmul(self, other: "IntegerMatrix") -> Tensor:
         """self · otherᵀ as float32. A NaN or an infinity makes NaN of all that its row is part of."""
-        from ggufkit.engine.kernels.packing import LARGEST_INT8  # imports Numba
-        from ggufkit.engine.kernels.product import multiply
+        from ggufkit.engine.kernels import avx2, packing, vnni  # imports Numba
 
         assert self.dtype == other.dtype
         if self.shape[1] != other.shape[1]:
             raise ValueError(f"Rows of {self.shape[1]} and {other.shape[1]} values cannot be multiplied.")
         panels, left = other.values.shape[1], self.values
+        multiply = vnni.multiply if processor.has_vnni() else avx2.multiply
         if self.dtype == torch.int8:
-            left = (left.view(np.uint8) + np.uint8(LARGEST_INT8)).view(np.int32)
+            offset = packing.LARGEST_FOR_VNNI if processor.has_vnni() else packing.LARGEST_INT8
+            left = (left.view(np.uint8) + np.uint8(offset)).view(np.int32)
         out = _aligned((left.shape[1] * LANES, panels * LANES), np.float32)
 
         def work(first: int, stop: int) -> None:
@@ -104,9 +107,8 @@ class IntegerMatrix:
         (rows, columns), (down, across) = part.shape, part.stride()
         flat = part.as_strided([(rows - 1) * down + (columns - 1) * across + 1], [1]).numpy()
         tile = _aligned((self._block_length * LANES,), np.float32)
-        pack(
-            flat, (rows, columns), (down, across), (panel, block), self.values, self.scales, self.starts, tile
-        )
+        arrays = self.values, self.scales, self.starts
+        pack(flat, (rows, columns), (down, across), (panel, block), *arrays, tile, processor.has_vnni())
 
 
 Matrix = Tensor | IntegerMatrix

@@ -109,7 +109,11 @@ class Weights:
 
         def make() -> LowPrecision:
             if self.device.matrix_type(part.weight_count, 8) == torch.int8:
-                return LowPrecision.of(_load_integers(part, torch.int8, transposed), self.device)
+                is_loaded = self._bits == 8 and not transposed
+                found = (
+                    self.matrix(name, expert) if is_loaded else _load_integers(part, torch.int8, transposed)
+                )
+                return LowPrecision.of(found, self.device)
             return LowPrecision.of(
                 (self.transposed if transposed else self.matrix)(name, expert), self.device
             )

@@ -157,16 +157,27 @@ def collected(
     *,
     process_output: bool = False,
     output_size: int = 0,
+    for_quantizing: bool = False,
 ) -> Iterator[Imatrix]:
     """A run can be resumed, and components read, until the block ends. That writes `output_size` bytes."""
+    from ggufkit.engine.footprint import IMATRIX_BITS
     from ggufkit.imatrix.collect import collect
     from ggufkit.pipeline.working_data import resumable_data
 
     network, machine, model = data.network, schedule.machine, data.network.model
-    options = "imatrix", data.chunks, process_output, bool(data.draft)
+    bits = machine.device.calibration_bits if for_quantizing else IMATRIX_BITS
+    options = "imatrix", data.chunks, process_output, bool(data.draft), bits
     with resumable_data(schedule, model, options, output_size, reporter) as store:
         entries = collect(
-            network, data.chunks, machine, store, process_output, reporter, data.draft, with_components=True
+            network,
+            data.chunks,
+            machine,
+            store,
+            process_output,
+            reporter,
+            data.draft,
+            with_components=True,
+            bits=bits,
         )
         name = head_name(model)
         is_listed = process_output and name in [tensor.name for tensor in network.head.matrices]

@@ -28,7 +28,7 @@ def numerics_of(machine: Machine) -> tuple[object, ...]:
     """All of the machine that can change a result. Main memory cannot, but a GPU's sets the batch size."""
     device = machine.device
     libraries = torch.__version__, np.__version__, torch.backends.cpu.get_cpu_capability()
-    types = device.low_precision, device.has_int8, device.uses_our_kernels
+    types = device.low_precision, device.has_int8, device.uses_our_kernels, device.calibration_bits
     return machine.threads, machine.group.size, device.name, device.memory, types, libraries
 
 

@@ -19,7 +19,7 @@ _PAIRS, _SHORTS = ir.VectorType(_INT, _WIDTH), ir.VectorType(ir.IntType(16), 2 *
 _BYTES, _FLOATS = ir.VectorType(ir.IntType(8), 4 * _WIDTH), ir.VectorType(ir.FloatType(), _WIDTH)
 
 
-def _start(context: Any, builder: Any, signature: Any, values: Any, argument: int) -> Any:
+def start_of(context: Any, builder: Any, signature: Any, values: Any, argument: int) -> Any:
     """The address in that argument, an array, of the flat position that the next one gives."""
     array = context.make_array(signature.args[argument])(context, builder, values[argument])
     return builder.gep(array.data, [values[argument + 1]])
@@ -30,7 +30,7 @@ def _at(builder: Any, start: Any, offset: Any, kind: Any) -> Any:
     return builder.bitcast(builder.gep(start, [offset]), kind.as_pointer())
 
 
-def _load(builder: Any, start: Any, offset: Any, kind: Any) -> Any:
+def load_at(builder: Any, start: Any, offset: Any, kind: Any) -> Any:
     return builder.load(_at(builder, start, offset, kind), align=4, typ=kind)
 
 
@@ -59,16 +59,18 @@ def dot_rows(rows: int, in_int8: bool) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         left, right, starts = (
-            _start(context, builder, signature, values, argument) for argument in (0, 2, 4)
+            start_of(context, builder, signature, values, argument) for argument in (0, 2, 4)
         )
-        first = [_load(builder, starts, at, _SHORTS) if in_int8 else _PAIRS(None) for at in (0, _WIDTH)]
+        first = [load_at(builder, starts, at, _SHORTS) if in_int8 else _PAIRS(None) for at in (0, _WIDTH)]
         sums = [[cgutils.alloca_once_value(builder, start) for start in first] for _ in range(rows)]
         with cgutils.for_range(builder, values[6]) as loop:
             offset = builder.mul(loop.index, cgutils.intp_t(LANES))
             ours, theirs = builder.gep(left, [offset]), builder.gep(right, [offset])
-            halves = [_load(builder, theirs, at, _PAIRS) for at in (0, _WIDTH)]
+            halves = [load_at(builder, theirs, at, _PAIRS) for at in (0, _WIDTH)]
             for row in range(rows):
-                word = builder.insert_element(_PAIRS(ir.Undefined), _load(builder, ours, row, _INT), _INT(0))
+                word = builder.insert_element(
+                    _PAIRS(ir.Undefined), load_at(builder, ours, row, _INT), _INT(0)
+                )
                 word = shuffled(builder, word, word, [0] * _WIDTH)
                 for total, half in zip(sums[row], halves, strict=True):
                     product = _dot_pairs(context, builder, word, half, in_int8)
@@ -109,7 +111,7 @@ def _type_store_pairs(typing: Any, array: Any, index: Any, first: Any, second: A
             builder.bitcast(builder.fadd(x, x.type([1.5 * 2**23] * LANES)), integers) for x in values[2:]
         )
         low, high = builder.and_(low, integers([0xFFFF] * LANES)), builder.shl(high, integers([16] * LANES))
-        place = _at(builder, _start(context, builder, signature, values, 0), 0, integers)
+        place = _at(builder, start_of(context, builder, signature, values, 0), 0, integers)
         builder.store(builder.or_(low, high), place, align=4)
 
     return types.void(array, types.intp, lanes_type, lanes_type), generate

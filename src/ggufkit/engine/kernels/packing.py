@@ -14,7 +14,7 @@ from ggufkit.simd.transpose import transpose_8x8
 
 _LARGEST_INT16 = 32767.0
 # vpmaddubsw saturates unless two products fit in an int16, and one side has this much added: 2 × 180 × 90.
-LARGEST_INT8 = 90.0
+LARGEST_INT8, LARGEST_FOR_VNNI = 90.0, 127.0
 # No dot product exceeds the product of two norms. These are √2³¹ and √2¹⁵, less room for what rounding adds.
 _LONGEST_INT16, _LONGEST_INT8 = 46300.0, 175.0
 _SIGNS = np.where(np.arange(256) ** 3 % 257 < 128, np.float32(1), np.float32(-1))
@@ -62,18 +62,21 @@ def _rotate(tile: Floats) -> float:
 
 
 @helper
-def _factor(tile: Floats, in_int8: bool) -> Lanes:
+def _factor(tile: Floats, in_int8: bool, for_vnni: bool) -> Lanes:
     """Each row is scaled up until its peak is the largest value, or its norm could overflow a sum."""
     even = odd = splat(_LEAST_PEAK)
     for at in range(0, len(tile), 2 * LANES):
         even, odd = maximum(magnitude(load(tile, at)), even), maximum(magnitude(load(tile, at + LANES)), odd)
-    factor = (LARGEST_INT8 if in_int8 else _LARGEST_INT16) / maximum(even, odd)
+    largest = (LARGEST_FOR_VNNI if for_vnni else LARGEST_INT8) if in_int8 else _LARGEST_INT16
+    factor = largest / maximum(even, odd)
     low = high = splat(0.0)  # in int8, the first and the last two of every four columns have their own sums
     for at in range(0, len(tile), 4 * LANES):
         a, b = load(tile, at) * factor, load(tile, at + LANES) * factor
         c, d = load(tile, at + 2 * LANES) * factor, load(tile, at + 3 * LANES) * factor
         low, high = low + (a * a + b * b), high + (c * c + d * d)
     # A NaN or an infinity has made a sum NaN, and in this order `maximum` passes that on to the scale.
+    if in_int8 and for_vnni:
+        return factor + 0.0 * (low + high)
     if in_int8:
         return factor / maximum(1.0, square_root(maximum(low, high) + 0.0 * low) / _LONGEST_INT8)
     return factor / maximum(1.0, square_root(low + high) / _LONGEST_INT16)
@@ -96,7 +99,12 @@ def _two_bytes(tile: Floats, at: int, factor: Lanes) -> tuple[Lanes, Lanes]:
 
 @helper
 def _round_to_int8(
-    tile: Floats, factor: Lanes, values: NDArray[np.int32], starts: NDArray[np.int32], place: int
+    tile: Floats,
+    factor: Lanes,
+    values: NDArray[np.int32],
+    starts: NDArray[np.int32],
+    place: int,
+    for_vnni: bool,
 ) -> None:
     words = values.shape[2]
     low_sum = high_sum = splat(0.0)
@@ -105,7 +113,12 @@ def _round_to_int8(
         high, high_more = _two_bytes(tile, (4 * word + 2) * LANES, factor)
         store_pairs(values, (place * words + word) * LANES, low, high)
         low_sum, high_sum = low_sum + low_more, high_sum + high_more
-    store_pairs(starts, place * LANES, -LARGEST_INT8 * low_sum, -LARGEST_INT8 * high_sum)
+    if for_vnni:  # one int32, as its two halves
+        start = -LARGEST_FOR_VNNI * (low_sum + high_sum)
+        upper = rint((start - 32767.5) / 65536.0)
+        store_pairs(starts, place * LANES, start - 65536.0 * upper, upper)
+    else:
+        store_pairs(starts, place * LANES, -LARGEST_INT8 * low_sum, -LARGEST_INT8 * high_sum)
 
 
 @kernel
@@ -118,6 +131,7 @@ def pack(
     scales: Floats,
     starts: NDArray[np.int32],
     tile: Floats,
+    for_vnni: bool,
 ) -> None:
     """`source` is flat, and one of its `strides` is 1. `corner` is the panel and block where it belongs."""
     length, in_int8 = len(tile) // LANES, len(starts) > 0
@@ -131,11 +145,12 @@ def pack(
                 _load_rows(source, start, strides[0], rows, columns, tile)
             else:
                 _load_columns(source, start, strides[1], rows, columns, tile)
-            place = (corner[1] + column // length) * values.shape[1] + corner[0] + row // LANES
+            panel, block = corner[0] + row // LANES, corner[1] + column // length
+            place = panel * values.shape[0] + block if for_vnni else block * values.shape[1] + panel
             gain = _rotate(tile) if in_int8 else 1.0
-            factor = _factor(tile, in_int8)
+            factor = _factor(tile, in_int8, for_vnni)
             store(scales, place * LANES, 1.0 / factor / gain)
             if in_int8:
-                _round_to_int8(tile, factor, values, starts, place)
+                _round_to_int8(tile, factor, values, starts, place, for_vnni)
             else:
                 _round_to_int16(tile, factor, values, place)

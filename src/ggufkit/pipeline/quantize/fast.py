@@ -45,7 +45,9 @@ def execute(plan: QuantizePlan, publish: Publish, reporter: Reporter) -> list[Ou
             size = sum(
                 max((job.max_size for job in part.outputs), default=0) for part in (*plan.sharing, plan)
             )
-            imatrix = resumable.enter_context(collected(plan.data, schedule, reporter, output_size=size))
+            imatrix = resumable.enter_context(
+                collected(plan.data, schedule, reporter, output_size=size, for_quantizing=True)
+            )
         if not current_group().is_first:
             return [job for part in (*plan.sharing, plan) for job in part.outputs]
         if imatrix and plan.data and plan.imatrix_output:

@@ -126,7 +126,7 @@ class Shared:
         # Gradients know which tokens matter, and the imatrix has seen all of the text.
         entries = self._sample_entries()
         if rest:
-            more = collect(self.network, rest, self.machine, self.store.part("rest"), False, self.reporter)
+            more = self._collect(rest, self.store.part("rest"), with_components=False)
             entries |= {name: entries[name].plus(more[name]) for name in more.keys() & entries.keys()}
         report_coverage({name: entry.counts for name, entry in entries.items()}, self.reporter)
         for name in (name for name, entry in entries.items() if entry.counts.any()):
@@ -143,11 +143,16 @@ class Shared:
     @cached_property
     def whole_imatrix(self) -> Importances:
         """The same from all of the text, for a preset that replaces a measured file."""
-        chunks, store = self.passes.all_data.chunks, self._unsaved.part("preset")
-        entries = collect(
-            self.network, chunks, self.machine, store, False, self.reporter, with_components=True
+        entries = self._collect(
+            self.passes.all_data.chunks, self._unsaved.part("preset"), with_components=True
         )
         return {name: _from_entry(entry) for name, entry in entries.items()}
+
+    def _collect(self, chunks: Chunks, store: Store, with_components: bool) -> dict[str, Entry]:
+        bits = self.machine.device.calibration_bits
+        return collect(
+            self.network, chunks, self.machine, store, False, self.reporter, None, with_components, bits
+        )
 
     def _sample_entries(self) -> dict[str, Entry]:
         return {

@@ -1,4 +1,4 @@
-"""The product of two matrices of integer panels."""
+"""The product of two matrices of integer panels with AVX2."""
 
 import numpy as np
 from numpy.typing import NDArray
