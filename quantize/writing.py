@@ -11,11 +11,13 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from ggufkit.format.metadata import ValueType
-from ggufkit.format.model import Bytes, Floats, Model, Tensor, TensorType, decode
+from ggufkit.format.model import Bytes, Floats, Model, Tensor, TensorType, bits_per_weight, decode
 from ggufkit.format.rules import model_problems
 from ggufkit.format.writer import Writer
+from ggufkit.quantize.codecs.blocks import BlockCodec
 from ggufkit.quantize.codecs.codec import QuantizedTensor
-from ggufkit.quantize.codecs.encoding import ENCODING
+from ggufkit.quantize.codecs.encoding import ENCODING, check_range
+from ggufkit.quantize.codecs.registry import BLOCK_CODECS
 from ggufkit.quantize.importance import Importance, Importances, encoder_of
 from ggufkit.quantize.plan.file_plan import Choice, FilePlan
 from ggufkit.runtime.budget import Footprint
@@ -53,6 +55,14 @@ class PlanWriter:
         self._writer = writer
         self._samples: list[_Sample] = []
         self.waiting = {choice.source.name: choice for choice in plan.choices}
+        self.bits_per_weight = bits_per_weight(choice.target for choice in plan.choices)
+
+    def codec(self, name: str) -> BlockCodec | None:
+        choice = self.waiting.get(name)
+        return BLOCK_CODECS[choice.type] if choice and choice.is_quantized else None
+
+    def check_range(self, name: str, peak: float) -> None:
+        check_range(name, peak, self.waiting[name].type)
 
     def put(self, name: str, start: int, encoded: QuantizedTensor) -> None:
         self._writer.put(name, start, encoded.data)

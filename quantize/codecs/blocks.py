@@ -96,6 +96,13 @@ class BlockCodec(Codec, ABC):
         The rows are contiguous, and within `max_magnitude`.
         """
 
+    def for_matrix(self, weights: Floats, importance: Floats | None) -> "BlockCodec":
+        """With whatever several rows share fitted to them all, before GPTQ takes some `for_rows`."""
+        return self
+
+    def for_rows(self, places: slice | np.ndarray) -> "BlockCodec":
+        return self
+
     def encode(self, rows: Floats, importance: Floats | None, sample_rows: int) -> QuantizedTensor:
         """The rows, with the intended values of the first `sample_rows`."""
         blocks = self.fit(rows, importance)

@@ -46,7 +46,6 @@ class CodebookCodec(BlockCodec):
     shortlist: int = 5  # how many scales get a search of the codebook, except in GPTQ
 
     run_length = RUN
-    weights_per_second = 4e7
 
     def __post_init__(self) -> None:
         self.max_magnitude = HALF_MAX * self.scale_limit * self.typical_level

@@ -18,7 +18,6 @@ class Codec:
 
     max_magnitude: float  # the largest that can be stored with either sign
     needs_imatrix = False  # as in llama-quantize, for types that lose far more without one
-    weights_per_second = 1e9  # on one thread with AVX2, read and written, roughly
 
 
 @dataclass

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from ggufkit.format.model import FLOAT_TYPES, Bytes, Floats, TensorInfo, TensorType, decode
-from ggufkit.quantize.codecs.codec import Codec, QuantizedTensor
+from ggufkit.quantize.codecs.codec import QuantizedTensor
 from ggufkit.quantize.codecs.floats import cast, peak_magnitude, reference_cast
 from ggufkit.quantize.codecs.low_rank import LowRankHessian
 from ggufkit.quantize.codecs.registry import BLOCK_CODECS, CODECS
@@ -13,11 +13,6 @@ from ggufkit.runtime.budget import Footprint, Library
 from ggufkit.runtime.errors import BrokenModelError
 
 ENCODING = Footprint(0, each_job=40 << 20, libraries=(Library.NUMBA,))  # a job's rows in their several forms
-
-
-def encoding_seconds(target: TensorInfo) -> float:
-    """On one thread, roughly. A type without a codec is copied, at the default rate."""
-    return target.weight_count / CODECS.get(target.type, Codec).weights_per_second
 
 
 def encode_rows(

@@ -16,7 +16,6 @@ from ggufkit.simd import LANES
 
 # In place of a scale limit, for blocks without sub-blocks: the step is a float16, or a power of two.
 FLOAT16, POWER_OF_TWO = 0, -1
-_WEIGHT_SECONDS, _TRIAL_SECONDS = 2.2e-9, 1.8e-10  # what a weight costs anyway, and for each candidate
 
 
 def insets(first: float, low: float, high: float, count: int) -> Floats:
@@ -54,9 +53,6 @@ class ScalarCodec(BlockCodec):
         # The midpoints between uneven levels. Even levels need none, because plain rounding finds them.
         is_even = (np.diff(self.levels) == 1).all()
         self.boundaries = np.empty(0, np.float32) if is_even else (self.levels[1:] + self.levels[:-1]) / 2
-        self.weights_per_second = 1 / (
-            _WEIGHT_SECONDS + _TRIAL_SECONDS * len(self.candidates) * (1 if is_even else 4)
-        )
 
     @cached_property
     def gptq_candidates(self) -> Floats:

@@ -7,9 +7,8 @@ from functools import partial
 import numpy as np
 
 from ggufkit.engine.device import CPU
-from ggufkit.format.model import Floats, TensorType
-from ggufkit.quantize.codecs.blocks import Blocks, Panel, Sweep, by_column
-from ggufkit.quantize.codecs.registry import BLOCK_CODECS
+from ggufkit.format.model import Floats
+from ggufkit.quantize.codecs.blocks import BlockCodec, Blocks, Panel, Sweep, by_column
 from ggufkit.quantize.gptq.factors import Factor
 from ggufkit.quantize.gptq.mirror import Mirror
 
@@ -50,8 +49,8 @@ class _Ldl:
 class Gptq:
     """Rounds columns from the last to the first, each making up for the errors of those already rounded."""
 
-    def __init__(self, kind: TensorType, columns: Factor) -> None:
-        self._codec, self._factor = BLOCK_CODECS[kind], columns
+    def __init__(self, codec: BlockCodec, columns: Factor) -> None:
+        self._codec, self._factor = codec, columns
         panels = [slice(max(stop - _PANEL, 0), stop) for stop in range(len(columns.costs), 0, -_PANEL)]
         run, hessian = self._codec.run_length, columns.hessian
         self._first = [_given_earlier(columns, panel).in_runs(run) for panel in panels]
@@ -61,9 +60,13 @@ class Gptq:
     def can_refine(self) -> bool:
         return bool(self._again)
 
-    def round(self, rows: Floats) -> Blocks:
+    def round(self, rows: Floats, places: slice | np.ndarray = slice(None)) -> Blocks:
+        """`places` are those of the rows in their matrix."""
         order, rows, costs = self._factor.order, self._storable(rows), _costs(self._first)
-        blocks, weights = self._codec.fit(rows, costs[np.argsort(order)]), by_column(rows)[order]
+        blocks, weights = (
+            self._codec.for_rows(places).fit(rows, costs[np.argsort(order)]),
+            by_column(rows)[order],
+        )
         errors = np.empty_like(weights)
 
         def panels() -> Iterator[Panel]:

@@ -9,9 +9,8 @@ import numpy as np
 import torch
 
 from ggufkit.engine.device import CPU, Device
-from ggufkit.format.model import Floats, TensorType
-from ggufkit.quantize.codecs.blocks import rounding_loss
-from ggufkit.quantize.codecs.registry import BLOCK_CODECS
+from ggufkit.format.model import Floats
+from ggufkit.quantize.codecs.blocks import BlockCodec, rounding_loss
 from ggufkit.quantize.gptq.mirror import Mirror, device_for
 from ggufkit.quantize.gptq.outer_products import OuterProducts
 from ggufkit.runtime.group import Group, Key
@@ -43,8 +42,8 @@ class Grouping(NamedTuple):
     run: int = 1
 
     @classmethod
-    def of(cls, kind: TensorType) -> "Grouping":
-        return cls(BLOCK_CODECS[kind].sub_block_length, BLOCK_CODECS[kind].run_length)
+    def of(cls, codec: BlockCodec) -> "Grouping":
+        return cls(codec.sub_block_length, codec.run_length)
 
 
 UNGROUPED = Grouping()
@@ -125,7 +124,7 @@ def factorise(hessian: Floats, damping: float, grouping: Grouping, device: Devic
     matrix /= roots[:, None]
     costs = roots * roots
     # A row has a scale of its own, and a column shares one with its group.
-    loss = np.sum if grouping is UNGROUPED else rounding_loss
+    loss = np.sum if grouping == UNGROUPED else rounding_loss
     share_left = min(1, float(loss(costs) / loss(diagonal[order])))
     return Factor(order, matrix, costs, share_left, whole if share_left < _WEAK else None, device)
 

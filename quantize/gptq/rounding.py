@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ggufkit.engine.device import CPU, Device
-from ggufkit.format.model import Floats, TensorType
-from ggufkit.quantize.codecs.blocks import Blocks, shifted
+from ggufkit.format.model import Floats
+from ggufkit.quantize.codecs.blocks import BlockCodec, Blocks, shifted
 from ggufkit.quantize.codecs.codec import QuantizedTensor
 from ggufkit.quantize.gptq.columns import Gptq
 from ggufkit.quantize.gptq.factors import Factor
@@ -30,21 +30,22 @@ _LEAST_SHARE_LEFT = 0.6
 
 
 def round_matrix(
-    weights: Floats, kind: TensorType, columns: Factor, rows: Factor | None, pool: Executor, threads: int
+    weights: Floats, codec: BlockCodec, columns: Factor, rows: Factor | None, pool: Executor, threads: int
 ) -> QuantizedTensor:
     """By YAQA if the rows have a Hessian too, and otherwise by GPTQ."""
-    gptq = Gptq(kind, columns)
+    gptq = Gptq(codec.for_matrix(weights, columns.costs[np.argsort(columns.order)]), columns)
     sweeps = _SWEEPS if gptq.can_refine and (rows is None or rows.share_left >= _LEAST_SHARE_LEFT) else 0
     if rows is not None:
         return _Yaqa(weights[rows.order], gptq, rows, pool, threads, columns.device).round(sweeps)
 
-    def round_job(job: Floats) -> QuantizedTensor:
-        blocks = gptq.round(job)
+    def round_job(start: int) -> QuantizedTensor:
+        job = weights[places := slice(start, start + _GPTQ_JOB_ROWS)]
+        blocks = gptq.round(job, places)
         for _ in range(sweeps):
             gptq.refine(blocks, job)
         return QuantizedTensor(blocks.pack(), blocks.values(len(job)))
 
-    done = list(pool.map(round_job, np.split(weights, range(_GPTQ_JOB_ROWS, len(weights), _GPTQ_JOB_ROWS))))
+    done = list(pool.map(round_job, range(0, len(weights), _GPTQ_JOB_ROWS)))
     return QuantizedTensor(np.concatenate([piece.data for piece in done]), done[0].intended)
 
 
@@ -90,7 +91,7 @@ class _Yaqa:
             shift = errors.combined(feedback[job.start - batch.start :][:size], others)
             targets = shifted(self.weights[job], shift)
             if is_first:
-                blocks[job.start] = self.gptq.round(targets)
+                blocks[job.start] = self.gptq.round(targets, self.rows.order[job])
             else:
                 self.gptq.refine(blocks[job.start], targets)
             return blocks[job.start].values(len(targets))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain, groupby, islice
 from statistics import fmean
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -18,10 +18,9 @@ from ggufkit.engine.device import CPU, Bits, Device
 from ggufkit.engine.machine import Machine
 from ggufkit.engine.network import Network, Stage
 from ggufkit.engine.weights import load
-from ggufkit.format.model import Floats, Tensor, TensorInfo
-from ggufkit.quantize.codecs.blocks import shifted
+from ggufkit.format.model import Floats, Tensor
+from ggufkit.quantize.codecs.blocks import BlockCodec, shifted
 from ggufkit.quantize.codecs.codec import QuantizedTensor
-from ggufkit.quantize.codecs.encoding import check_range
 from ggufkit.quantize.gptq.factors import Factor, Grouping, Hessian, factorise_columns, no_feedback
 from ggufkit.quantize.gptq.inputs import LayerInputs, Statistics
 from ggufkit.quantize.gptq.mirror import device_for
@@ -29,7 +28,6 @@ from ggufkit.quantize.gptq.rounding import round_matrix
 from ggufkit.quantize.gptq.yaqa import ROW_BLOCK
 from ggufkit.quantize.plan.mixes import is_quantizable
 from ggufkit.quantize.sensitivity import Measurements
-from ggufkit.quantize.writing import PlanWriter
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.threads import in_order
 from ggufkit.storage.store import Store
@@ -40,16 +38,32 @@ _MOST_BITS_FOR_INT8 = 5.2  # for each weight of the file
 _CORRECTION = 0.5  # how far weights move toward those that would undo the errors of earlier layers
 
 
-def forward_bits(targets: Sequence[TensorInfo], device: Device) -> Bits:
+class GptqWriter(Protocol):
+    """Takes the rounded matrices. A tensor is waiting until it is closed."""
+
+    @property
+    def bits_per_weight(self) -> float: ...
+
+    def codec(self, name: str) -> BlockCodec | None:
+        """None for a tensor that is not waiting to be quantized."""
+
+    def check_range(self, name: str, peak: float) -> None: ...
+
+    def put(self, name: str, start: int, encoded: QuantizedTensor) -> None: ...
+
+    def close(self, name: str) -> Tensor:
+        """Gives the tensor as it was rounded."""
+
+
+def forward_bits(bits_per_weight: float, device: Device) -> Bits:
     """The correction fits the difference between two models, so int8 must be far finer than the file is."""
-    bits = 8 * sum(tensor.byte_count for tensor in targets) / sum(tensor.weight_count for tensor in targets)
-    return device.calibration_bits if bits <= _MOST_BITS_FOR_INT8 else 16
+    return device.calibration_bits if bits_per_weight <= _MOST_BITS_FOR_INT8 else 16
 
 
 def run_gptq(
     network: Network,
     chunks: Chunks,
-    writer: PlanWriter,
+    writer: GptqWriter,
     measurements: Measurements,
     machine: Machine,
     store: Store,
@@ -61,7 +75,7 @@ def run_gptq(
         ThreadPoolExecutor(machine.ahead, "", torch.set_num_threads, (1,)) as blocks,
     ):
         activations = ActivationStore(store, machine.device, machine.group)
-        bits = forward_bits([choice.target for choice in writer.waiting.values()], machine.device)
+        bits = forward_bits(writer.bits_per_weight, machine.device)
         inputs = LayerInputs(network, chunks, machine, pool, activations, bits)
         gptq = _Gptq(network, writer, measurements, inputs, machine, pool, blocks, store)
         gptq.write_finished()
@@ -104,7 +118,7 @@ def _jobs(sources: Sequence[Tensor], experts: int, ranks: int) -> list[_Job]:
 @dataclass(frozen=True)
 class _Gptq:
     network: Network
-    writer: PlanWriter
+    writer: GptqWriter
     measurements: Measurements
     inputs: LayerInputs
     machine: Machine
@@ -139,17 +153,19 @@ class _Gptq:
             self.inputs.advance(stage)
 
     def _waiting(self) -> set[str]:
-        waiting = self.writer.waiting
-        return {
-            name for name in waiting if waiting[name].is_quantized and name in self.measurements.sensitivities
-        }
+        return set(filter(self.writer.codec, self.measurements.sensitivities))
+
+    def _codec(self, block: _Block) -> BlockCodec:
+        codec = self.writer.codec(block.source.name)
+        assert codec, "only waiting tensors have blocks"
+        return codec
 
     def _quantize(self, names: Sequence[str], statistics: Statistics) -> None:
         """Matrices that share an input. Each rank rounds some of their rows, and gets them all."""
         self.inputs.release()
         group, counts = self.machine.group, np.zeros(self.network.experts(names[0]), np.int64)
         counts[list(statistics.hessians)] = [hessian.tokens for hessian in statistics.hessians.values()]
-        sources = [self.writer.waiting[name].source for name in names]
+        sources = [self.network.model.tensors[name] for name in names]
         jobs = _jobs(sources, len(counts), group.size)
         rounded = group.joined(self._round_jobs(group.share(jobs), statistics), len(jobs))
         for job, pieces in zip(jobs, rounded, strict=True):
@@ -169,7 +185,7 @@ class _Gptq:
             for expert, blocks in groupby(chain.from_iterable(jobs), lambda block: block.expert):
                 factor = cache(partial(self._factor, statistics.hessians.pop(expert, None), source))
                 for block in blocks:
-                    yield block, factor(Grouping.of(self.writer.waiting[block.source.name].type))
+                    yield block, factor(Grouping.of(self._codec(block)))
 
         work = partial(self._round, statistics)
         is_serial = device_for(source.row_length, self.machine.device) is CPU
@@ -181,12 +197,12 @@ class _Gptq:
 
     def _round(self, statistics: Statistics, task: tuple[_Block, Factor]) -> QuantizedTensor:
         (source, _, rows, first), columns = task
-        kind = self.writer.waiting[source.name].type
+        codec = self._codec(task[0])
         weights = load(source.rows(first, first + rows.stop - rows.start)).numpy()
-        check_range(source.name, float(np.abs(weights).max()), kind)
+        self.writer.check_range(source.name, float(np.abs(weights).max()))
         weights = self._corrected(weights, rows, columns, statistics)
         row_factor = self.measurements.hessians.row_factor(source.name, rows.start, self.machine.device)
-        quantized = round_matrix(weights, kind, columns, row_factor, self.pool, self.machine.threads)
+        quantized = round_matrix(weights, codec, columns, row_factor, self.pool, self.machine.threads)
         return QuantizedTensor(quantized.data, quantized.intended[:_CHECKED_ROWS].copy())
 
     def _corrected(self, weights: Floats, rows: slice, columns: Factor, statistics: Statistics) -> Floats:

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from ggufkit.engine.weights import load
-from ggufkit.format.model import FLOAT_TYPES, Tensor, TensorType, decode
+from ggufkit.format.model import FLOAT_TYPES, Tensor, TensorInfo, TensorType, decode
 from ggufkit.format.views import reordered_rows
 from ggufkit.quantize.codecs.encoding import check_range, encode_rows
+from ggufkit.quantize.codecs.timing import encoding_seconds
 from ggufkit.quantize.plan.mixes import Category
 from ggufkit.quantize.plan.target import possible_sizes
 from ggufkit.quantize.sensitivity import Sensitivity
@@ -53,6 +54,16 @@ def _shares(values: np.ndarray) -> np.ndarray:
     return values / total if total > 0 else np.full(len(values), 1 / len(values))
 
 
+def _sample_rows(tensor: TensorInfo) -> int:
+    return max(32, _SAMPLE_WEIGHTS // tensor.row_length)
+
+
+def trial_seconds(tensor: TensorInfo) -> float:
+    """On one thread."""
+    shape = tensor.row_length, min(tensor.row_count, _sample_rows(tensor))
+    return sum(encoding_seconds(TensorInfo(tensor.name, shape, kind)) for kind in possible_sizes(tensor))
+
+
 def try_types(tensor: Tensor, sensitivity: Sensitivity | None) -> Trial:
     """A row matters as its sensitivity times its size: a near-zero row has near-zero errors."""
     sensitivity, squares = sensitivity or Sensitivity.empty(tensor), _mean_squares(tensor)
@@ -67,7 +78,7 @@ def try_types(tensor: Tensor, sensitivity: Sensitivity | None) -> Trial:
         weights = _UNSEEN * weights + (1 - _UNSEEN) * seen / (seen @ squares)
 
     chances = (1 - _EVEN_DRAWS) * weights * squares + _EVEN_DRAWS / len(squares)
-    count, cumulative = max(32, _SAMPLE_WEIGHTS // tensor.row_length), chances.cumsum()
+    count, cumulative = _sample_rows(tensor), chances.cumsum()
     drawn = np.searchsorted(cumulative, (np.arange(count) + 0.5) * cumulative[-1] / count)
     rows, draws = np.unique(drawn, return_counts=True)
     stored = reordered_rows(tensor, rows).read(0, len(rows))

@@ -26,6 +26,7 @@ from ggufkit.engine.selection import open_device
 from ggufkit.families import network_of
 from ggufkit.format.model import TensorType
 from ggufkit.format.reader import read_model
+from ggufkit.quantize.codecs.registry import BLOCK_CODECS
 from ggufkit.quantize.gptq.factors import Grouping, factorise_columns, factorise_rows
 from ggufkit.quantize.gptq.rounding import round_matrix
 from ggufkit.runtime.group import Group, using
@@ -76,10 +77,10 @@ def test_a_gpu_factorises_solves_and_feeds_errors_back_with_or_without_room(inse
     )
 
     def run(device):
-        columns = factorise_columns(inputs, 1 << 20, Grouping.of(TensorType.Q4_0), device)
+        columns = factorise_columns(inputs, 1 << 20, Grouping.of(BLOCK_CODECS[TensorType.Q4_0]), device)
         with ThreadPoolExecutor(1) as pool:
             by_rows = factorise_rows(outputs, 1 << 20, device)
-            data = round_matrix(weights, TensorType.Q4_0, columns, by_rows, pool, 1).data
+            data = round_matrix(weights, BLOCK_CODECS[TensorType.Q4_0], columns, by_rows, pool, 1).data
         return columns.solve(weights), quants.dequantize(data, TensorType.Q4_0) - weights
 
     gpu = insert_gpu()

@@ -28,7 +28,7 @@ _FIRST_ITERATIONS = 3
 _FAINT = 0.1  # of the median column's energy, which is added to each
 # Other text has other correlations, so they are shrunk: by a constant, and by a number of tokens over all.
 _DAMPING = (0.3, 1024)
-_ENOUGH_TOKENS = 1 << 15
+ENOUGH_TOKENS = 1 << 15
 
 
 def _rank_for(width: int) -> int:
@@ -57,7 +57,7 @@ class _Components:
     """A subspace iteration that takes one step with each batch. Its result stands for the earlier ones."""
 
     def __init__(self, device: Device, ranks: int) -> None:
-        self._device, self._enough = device, _ENOUGH_TOKENS // ranks
+        self._device, self._enough = device, ENOUGH_TOKENS // ranks
         self._sums: _Sample | None = None  # whose rows stand for all rows so far
         self._tokens = 0
 

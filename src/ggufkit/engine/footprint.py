@@ -7,7 +7,6 @@ import torch
 from ggufkit.engine.batch import Chunks, batched
 from ggufkit.engine.delta_rule import BLOCK
 from ggufkit.engine.device import CPU, Bits, Device
-from ggufkit.engine.machine import Machine
 from ggufkit.engine.network import Network, Role
 from ggufkit.format.model import TensorInfo
 from ggufkit.runtime.budget import Footprint, Library
@@ -18,9 +17,6 @@ _LEAST_BATCH, _LARGEST_BATCH = 512, 2048  # tokens. A CPU's matmuls have their f
 _BATCHES_IN_VRAM = 32  # a backward pass holds about four, and other programs may use the GPU too
 _USEFUL_EXPERT_BYTES = 1 << 30  # a CPU gains little from holding more experts than this at once
 _LIBRARY_BUFFERS = 24 << 20  # for each thread that multiplies
-_SHARE_OF_TIME_IN_MATMULS = 0.85
-# Of a pass, over one in float32. Timing them would mean starting Numba.
-_INTEGER_SPEEDS = {torch.int16: 1.4, torch.int8: 2.2}
 _COMPONENTS = 80  # at most, of one input
 _STATES_OF_A_SEQUENCE = 5  # a scan's old and new state, their two terms, and one block's decays
 _STATES_OF_A_BLOCK = 2  # kept for a backward pass: the state that it starts from, and its decays
@@ -136,15 +132,3 @@ def forward_footprint(
         disk_if_partial=partial_results * (whole <= _USEFUL_EXPERT_BYTES),
         libraries=(Library.TORCH, Library.NUMBA) if torch.int16 in types.values() else (Library.TORCH,),
     )
-
-
-def estimate_seconds(network: Network, chunks: Chunks, machine: Machine, bits: Bits = 32) -> float:
-    def cost(t: TensorInfo) -> float:
-        speed = _INTEGER_SPEEDS.get(matrix_type(network, t, machine.device, bits), 1)
-        return t.row_length * outputs_per_token(network, [t]) / speed
-
-    weights = sum(map(cost, network.layer_matrices.values()))
-    attention = 2 * len(network.layers) * network.hparams.q_dim
-    operations = sum(2 * len(chunk) * (weights + attention * len(chunk)) for chunk in chunks)
-    operations /= sum(bool(stack.embed) for stack in network.graph.stacks)  # a token is in one of those
-    return operations / (machine.flops(low_precision=bits < 32) * _SHARE_OF_TIME_IN_MATMULS)

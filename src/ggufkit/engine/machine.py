@@ -12,10 +12,12 @@ from threadpoolctl import threadpool_limits
 
 from ggufkit.engine.cpu import settle_vector_math
 from ggufkit.engine.device import CPU, Device
+from ggufkit.engine.integers import IntegerMatrix
 from ggufkit.runtime.group import ALONE, Group, current_group
 from ggufkit.runtime.threads import Job, Result
 from ggufkit.runtime.torch_modes import full_precision
 
+_TIMINGS = 9  # on each thread
 _FLOPS: dict[tuple[str, int, int, torch.dtype], float] = {}
 
 
@@ -62,9 +64,8 @@ class Machine:
     def map(self, pool: Executor, work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:
         return self.device.map(pool, work, jobs, self.ahead)
 
-    def flops(self, low_precision: bool = False) -> float:
-        """A second's, from a matmul that takes some tens of milliseconds."""
-        dtype = self.device.low_precision if low_precision else torch.float32
+    def flops(self, dtype: torch.dtype = torch.float32) -> float:
+        """A second's, from matmuls that take a tenth of one."""
         if (key := (self.device.name, self.threads, self.ahead, dtype)) not in _FLOPS:
             _FLOPS[key] = self._timed_flops(dtype)
         return _FLOPS[key]
@@ -72,7 +73,10 @@ class Machine:
     def _timed_flops(self, dtype: torch.dtype) -> float:
         device, side = self.device, max(1024, self.device.tile)
         x = device.retrying(lambda: torch.ones(side // 2, side, device=device.place))
-        weight = device.retrying(lambda: torch.ones(side, side, dtype=dtype, device=device.place))
+        ones = device.retrying(lambda: torch.ones(side, side, device=device.place))
+        weight = device.retrying(
+            lambda: ones.to(dtype) if dtype.is_floating_point else IntegerMatrix.of(ones, dtype)
+        )
 
         def seconds(_: int) -> float:
             start = time.perf_counter()
@@ -80,6 +84,6 @@ class Machine:
             return time.perf_counter() - start
 
         with self.workers(self.threads) as pool:
-            times = sorted(self.map(pool, seconds, range(3 * self.ahead)))
+            times = sorted(self.map(pool, seconds, range(_TIMINGS * self.ahead)))
         at_once = self.ahead if device is CPU else 1
-        return at_once * 2 * len(x) * weight.numel() / times[len(times) // 2]
+        return at_once * 2 * len(x) * side**2 / times[len(times) // 2]

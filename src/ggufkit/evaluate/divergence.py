@@ -20,6 +20,7 @@ from ggufkit.engine.hparams import Hparams
 from ggufkit.engine.machine import Machine
 from ggufkit.engine.network import Network
 from ggufkit.engine.runner import Runner
+from ggufkit.engine.timing import cpu_seconds
 from ggufkit.evaluate.logits import Comparison, Doubles
 from ggufkit.evaluate.retrieval import group_means
 from ggufkit.families import network_of
@@ -30,6 +31,7 @@ from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.threads import in_order
 from ggufkit.storage.store import Store
 
+_LOGIT_OPERATIONS = 800  # that take as long as its softmax and comparison
 _SLICE_TOKENS = 4096
 _JOB_POSITIONS = 256
 
@@ -141,6 +143,14 @@ def _require_finite(finite: bool) -> None:
 
 def _jobs(positions: np.ndarray) -> list[np.ndarray]:
     return np.split(positions, range(_JOB_POSITIONS, len(positions), _JOB_POSITIONS))
+
+
+def comparison_seconds(hparams: Hparams, tokens: int, machine: Machine) -> float:
+    """For two heads on so many scored tokens."""
+    logits = tokens * hparams.vocab_size
+    return logits * 4 * hparams.hidden_size / machine.flops() + cpu_seconds(
+        machine, _LOGIT_OPERATIONS * logits
+    )
 
 
 def comparison_footprint(hparams: Hparams, chunks: Chunks) -> Footprint:

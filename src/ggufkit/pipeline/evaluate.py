@@ -1,13 +1,14 @@
 """Measuring how far files are from the model that they were made from."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 
 from ggufkit.engine.network import Network
 from ggufkit.evaluate.comparable import require_positions, require_scorable, shared_vocabulary
 from ggufkit.evaluate.plot import check_plot
 from ggufkit.families import network_of
-from ggufkit.format.model import DEPENDENT, FLOAT_TYPES, POOLED, PURPOSE_NAMES, Model, bits_per_weight
+from ggufkit.format.model import DEPENDENT, POOLED, PURPOSE_NAMES, Model, bits_per_weight
 from ggufkit.format.reader import read_model
 from ggufkit.format.shards import SHARD_NAME
 from ggufkit.imatrix.formats import holds_imatrix
@@ -20,17 +21,28 @@ from ggufkit.pipeline.score_plot import plot_evaluation
 from ggufkit.pipeline.source import is_from_gguf, locate_file, open_model
 from ggufkit.pipeline.specs import Calibration, Compute, Source, StrPath
 from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.forecast import Tasks
 from ggufkit.runtime.group import current_group
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.units import plural
 from ggufkit.storage.output import Output
 
-_DECODED_PER_SECOND = 1e8  # weights of a block type
-_OPERATIONS_PER_LOGIT = 400  # that take as long as its softmax and comparison
+
+@dataclass(frozen=True)
+class OtherFormat:
+    """Weights that are no GGUF model by themselves. `open` puts them into the reference."""
+
+    name: str
+    path: Path
+    size: int
+    open: Callable[[Model], Model]
+
+    def __str__(self) -> str:
+        return self.name
 
 
 def evaluate(
-    files: Sequence[StrPath],
+    files: Sequence[StrPath | OtherFormat],
     reference: Source,
     text: Calibration,
     compute: Compute,
@@ -42,11 +54,21 @@ def evaluate(
         check_plot(plot)
     corpus = open_corpus(text, reporter, for_evaluation=True)
     # The files come first, because the reference may be a long download.
-    named = _models_among(files, reporter)
+    others = [file for file in files if isinstance(file, OtherFormat)]
+    named = _models_among(
+        [file for file in files if not isinstance(file, OtherFormat)], bool(others), reporter
+    )
     for name, model in named:
         require_scorable(model, name)
     original = open_model(reference, reporter)
     require_scorable(original, str(reference.model))
+    unscored = {name: _unscored(model) for name, model in named}
+    weights = sum(tensor.weight_count for tensor in original.tensors.values())
+    unscored |= {
+        each.name: FileScore(each.path, each.size, 8 * each.size / weights, finite=True) for each in others
+    }
+    named += [(each.name, each.open(original)) for each in others]
+    named.sort(key=lambda pair: list(map(str, files)).index(pair[0]))
     shared = shared_vocabulary(original, named)
     if plot:
         paths = [path for _, model in named for path in model.files]
@@ -70,7 +92,7 @@ def evaluate(
     if original.purpose in POOLED:
         result = _with_retrieval_scores(result, named, data, scheduler, reporter)
     else:
-        scores, perplexity, tokens = _score(named, data, shared, scheduler, reporter)
+        scores, perplexity, tokens = _score(named, unscored, data, shared, scheduler, reporter)
         result = replace(result, reference_perplexity=perplexity, files=tuple(scores), tokens=tokens)
     result = ranked(result)
     if plot:
@@ -78,7 +100,7 @@ def evaluate(
     return result
 
 
-def _models_among(files: Sequence[StrPath], reporter: Reporter) -> list[tuple[str, Model]]:
+def _models_among(files: Sequence[StrPath], has_others: bool, reporter: Reporter) -> list[tuple[str, Model]]:
     """A wildcard also matches the other GGUF files that lie beside a model."""
     paths, named, others = [locate_file(file, reporter) for file in files], [], []
     for file, path in zip(files, paths, strict=True):
@@ -90,7 +112,7 @@ def _models_among(files: Sequence[StrPath], reporter: Reporter) -> list[tuple[st
             others.append(f"{file} is {kind}, not a model")
         else:
             named.append((str(file), open_model(Source(path), reporter)))
-    if not named:
+    if not named and not has_others:
         raise GgufkitError(f"{others[0]}.")
     for other in others:
         reporter.note(f"{other}, so it is left out.")
@@ -130,6 +152,7 @@ def _with_retrieval_scores(
 
 def _score(
     named: Sequence[tuple[str, Model]],
+    unscored: Mapping[str, FileScore],
     data: CalibrationData,
     shared: int,
     scheduler: Scheduler,
@@ -147,33 +170,31 @@ def _score(
             "Use more text, or a larger -c.",
         )
     schedule = _schedule(data, [network_of(model) for _, model in named], tokens, scheduler)
-    with temporary_data(schedule) as store:
+    with temporary_data(schedule, reporter) as store:
         reference = Reference(original, data.chunks, shared, schedule.machine, store, reporter)
         for name, model in named:
-            if not (score := reference.score(model, model.files[0].name)):
+            if not (score := reference.score(model, unscored[name].path.name)):
                 reporter.warn(f"The logits of {name} are NaN or infinite. `gguf verify` looks for the cause.")
-            scores.append(replace(_unscored(model), finite=bool(score), **(asdict(score) if score else {})))
+            scores.append(replace(unscored[name], finite=bool(score), **(asdict(score) if score else {})))
     return scores, reference.perplexity, tokens
 
 
 def _schedule(data: CalibrationData, files: Sequence[Network], tokens: int, scheduler: Scheduler) -> Schedule:
-    from ggufkit.engine.footprint import estimate_seconds, forward_footprint
+    from ggufkit.engine.footprint import forward_footprint
     from ggufkit.engine.machine import Machine
-    from ggufkit.evaluate.divergence import comparison_footprint
+    from ggufkit.engine.timing import forward_seconds
+    from ggufkit.evaluate.divergence import comparison_footprint, comparison_seconds
 
     reference, networks = data.network.hparams, [data.network, *files]
     passes = [forward_footprint(network, data.chunks, scheduler.device) for network in networks]
-    per_logit = sum(
-        2 * (reference.hidden_size + f.hparams.hidden_size + _OPERATIONS_PER_LOGIT) for f in files
-    )
-    tensors = [tensor for network in networks for tensor in network.model.tensors.values()]
-    decoded = sum(tensor.weight_count for tensor in tensors if tensor.type not in FLOAT_TYPES)
 
-    def seconds(machine: Machine) -> float:
-        layers = sum(estimate_seconds(network, data.chunks, machine) for network in networks)
-        heads = tokens * reference.vocab_size * per_logit / machine.flops()
-        return layers + heads + decoded / _DECODED_PER_SECOND
+    def tasks(machine: Machine) -> Tasks:
+        found = [("Running", forward_seconds(data.network, data.chunks, machine))]
+        for file in files:
+            found.append(("Running", forward_seconds(file, data.chunks, machine)))
+            found.append(("Scoring", comparison_seconds(reference, tokens, machine) / machine.group.size))
+        return found
 
     work = f"Evaluating {plural(len(files), 'file')} on {data.description}"
     disk = 2 * max(footprint.disk for footprint in passes)
-    return scheduler.schedule(work, [*passes, comparison_footprint(reference, data.chunks)], seconds, disk)
+    return scheduler.schedule(work, [*passes, comparison_footprint(reference, data.chunks)], tasks, disk)

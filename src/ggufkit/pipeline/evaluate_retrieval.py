@@ -7,7 +7,8 @@ import numpy as np
 
 from ggufkit.corpus.pairs import Pair
 from ggufkit.engine.batch import Chunks
-from ggufkit.engine.footprint import estimate_seconds, forward_footprint
+from ggufkit.engine.footprint import forward_footprint
+from ggufkit.engine.timing import forward_seconds
 from ggufkit.evaluate import retrieval
 from ggufkit.evaluate.logits import Doubles
 from ggufkit.families import network_of
@@ -31,7 +32,7 @@ def score_embeddings(
     files: Files, data: CalibrationData, scheduler: Scheduler, reporter: Reporter
 ) -> list[FileScore]:
     original, schedule, scores = data.network.model, _schedule(files, data, scheduler), []
-    with temporary_data(schedule) as store:
+    with temporary_data(schedule, reporter) as store:
         place = data.chunks, schedule.machine, store, reporter
         wanted = _finite(retrieval.pooled_outputs(original, _REFERENCE, *place))
         for name, model, blank in files:
@@ -62,7 +63,7 @@ def score_rerankers(
         )
     original, schedule, scores, ceiling = data.network.model, _schedule(files, data, scheduler), [], None
     pairs, tokenizer = [pair for pairs in data.queries for pair in pairs], Tokenizer(original.metadata)
-    with temporary_data(schedule) as store:
+    with temporary_data(schedule, reporter) as store:
 
         def run(model: Model, name: str, chunks: Chunks) -> list[Doubles]:
             return retrieval.pooled_outputs(model, name, chunks, schedule.machine, store, reporter)
@@ -113,6 +114,6 @@ def _schedule(files: Files, data: CalibrationData, scheduler: Scheduler) -> Sche
     return scheduler.schedule(
         f"Evaluating {plural(len(files), 'file')} on {data.description}",
         passes,
-        lambda machine: sum(estimate_seconds(network, data.chunks, machine) for network in networks),
+        lambda machine: [("Running", forward_seconds(network, data.chunks, machine)) for network in networks],
         max(footprint.disk for footprint in passes),
     )

@@ -1,6 +1,6 @@
 """Computing an imatrix, for `gguf imatrix` and `gguf quantize` alike, and adding earlier ones to it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,11 +23,13 @@ from ggufkit.pipeline.source import open_parts
 from ggufkit.pipeline.specs import Calibration, Compute, Destination, Source
 from ggufkit.pipeline.upstream import inputs_of
 from ggufkit.runtime.budget import Footprint
+from ggufkit.runtime.forecast import Tasks
 from ggufkit.runtime.group import current_group
 from ggufkit.runtime.progress import Reporter
 from ggufkit.storage.output import Output
 
 if TYPE_CHECKING:
+    from ggufkit.engine.device import Bits
     from ggufkit.engine.machine import Machine
 
 
@@ -125,9 +127,10 @@ def schedule_collection(
     scheduler: Scheduler,
     output: Path,
     then: Sequence[Footprint] = (),
+    encoding: Callable[[], float] | None = None,
 ) -> Schedule:
-    """`then` is what will be done while the imatrix is in memory."""
-    from ggufkit.engine import footprint  # imports torch
+    """`then` is done while the imatrix is in memory, and `encoding` gives its seconds on one thread."""
+    from ggufkit.engine import footprint, timing  # imports torch
 
     networks, chunks = [data.network, *filter(None, [data.draft])], data.chunks
     forward = [
@@ -140,13 +143,22 @@ def schedule_collection(
     if data.draft:  # the hidden states that it takes, and their copy beside its embeddings
         disk += 2 * footprint.hidden_state_bytes(data.draft, chunks)
 
-    def seconds(machine: "Machine") -> float:
-        return sum(
-            footprint.estimate_seconds(network, chunks, machine, footprint.IMATRIX_BITS)
+    def tasks(machine: "Machine") -> Tasks:
+        bits, own = _bits(machine, for_quantizing=encoding is not None), chunks[:: machine.group.size]
+        seconds = sum(
+            timing.forward_seconds(network, chunks, machine, bits)
+            + timing.component_seconds(network, own, machine)
             for network in networks
         )
+        return [("Calibrating", seconds), ("Quantizing", encoding() / machine.ahead if encoding else 0)]
 
-    return scheduler.schedule(f"Calibration on {data.description}", passes, seconds, disk, output)
+    return scheduler.schedule(f"Calibration on {data.description}", passes, tasks, disk, output)
+
+
+def _bits(machine: "Machine", for_quantizing: bool) -> "Bits":
+    from ggufkit.engine.footprint import IMATRIX_BITS
+
+    return machine.device.calibration_bits if for_quantizing else IMATRIX_BITS
 
 
 @contextmanager
@@ -160,12 +172,11 @@ def collected(
     for_quantizing: bool = False,
 ) -> Iterator[Imatrix]:
     """A run can be resumed, and components read, until the block ends. That writes `output_size` bytes."""
-    from ggufkit.engine.footprint import IMATRIX_BITS
     from ggufkit.imatrix.collect import collect
     from ggufkit.pipeline.working_data import resumable_data
 
     network, machine, model = data.network, schedule.machine, data.network.model
-    bits = machine.device.calibration_bits if for_quantizing else IMATRIX_BITS
+    bits = _bits(machine, for_quantizing)
     options = "imatrix", data.chunks, process_output, bool(data.draft), bits
     with resumable_data(schedule, model, options, output_size, reporter) as store:
         entries = collect(

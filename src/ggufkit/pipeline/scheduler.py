@@ -10,6 +10,7 @@ from ggufkit.pipeline.results import Estimate
 from ggufkit.pipeline.specs import Compute, StrPath
 from ggufkit.runtime.budget import Fit, Footprint, fit, least_limit, with_libraries
 from ggufkit.runtime.errors import GgufkitError, file_errors
+from ggufkit.runtime.forecast import Tasks
 from ggufkit.runtime.memory import peak_bytes, reachable_bytes, resident_bytes, return_freed_memory
 from ggufkit.runtime.paths import user_path
 from ggufkit.runtime.progress import Reporter
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 # The allocator may keep freed arrays if the limit holds a stage twice over, and this much for each thread.
 _SPARE_PER_THREAD = 128 << 20
+_STARTING_SECONDS = 3  # of importing torch and opening a model
 _NOISE = 1.02  # a refusal names a limit that the next run accepts, though no two runs hold quite the same
 
 
@@ -36,6 +38,7 @@ class Schedule:
     folder: Path  # for working data
     output: Path | None  # by which an interrupted run's working data is found
     is_tight: bool  # the allocator has no room to keep freed arrays
+    tasks: Tasks
 
 
 class Scheduler:
@@ -68,7 +71,7 @@ class Scheduler:
         self,
         work: str,
         passes: Sequence[Footprint],
-        seconds: Callable[["Machine"], float],
+        tasks: Callable[["Machine"], Tasks],
         disk: int,
         output: Path | None = None,
     ) -> Schedule:
@@ -78,7 +81,10 @@ class Scheduler:
         threads, folder = self.compute.threads, self.work_folder(output)
         found, is_tight, spilled = self._budget(passes, disk, folder)
         machine = Machine(threads, self.device, found.jobs, found.weight_room)
-        estimate = Estimate(seconds(machine) / machine.group.size, found.peak, disk + spilled)
+        timed = tasks(machine)
+        estimate = Estimate(
+            _STARTING_SECONDS + sum(seconds for _, seconds in timed), found.peak, disk + spilled
+        )
         where = plural(threads, "thread") + ("" if self.device.name == "cpu" else f" and {self.device.name}")
         if machine.group.size > 1:
             where = f"{machine.group.size} ranks, each on {where}"
@@ -86,7 +92,7 @@ class Scheduler:
             f"{work} is estimated to take {human_duration(estimate.seconds)} on {where}, with "
             f"{human_size(estimate.memory)} of memory and {human_size(estimate.disk)} of working disk."
         )
-        return Schedule(machine, estimate, folder, output, is_tight)
+        return Schedule(machine, estimate, folder, output, is_tight, timed)
 
     def fit(self, footprint: Footprint) -> Fit:
         """For a stage that needs neither torch nor working data."""

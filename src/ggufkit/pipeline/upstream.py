@@ -2,15 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ggufkit.pipeline.calibration import CalibrationData
 from ggufkit.pipeline.scheduler import Schedule, Scheduler
+from ggufkit.runtime.forecast import Tasks
 from ggufkit.runtime.progress import Reporter
 from ggufkit.storage.store import Store
+
+if TYPE_CHECKING:
+    from ggufkit.engine.machine import Machine
 
 
 class Upstream:
@@ -29,12 +33,15 @@ class Upstream:
         return read
 
     def schedule(self, scheduler: Scheduler, output: Path) -> Schedule:
-        from ggufkit.engine import footprint  # imports torch
+        from ggufkit.engine import footprint, timing  # imports torch
 
         network, chunks = self.data.network, self.data.chunks
         forward = footprint.forward_footprint(network, chunks, scheduler.device)
-        seconds = partial(footprint.estimate_seconds, network, chunks)
-        return scheduler.schedule(self._work, [forward], seconds, forward.disk, output)
+
+        def tasks(machine: "Machine") -> Tasks:
+            return [(self._work, timing.forward_seconds(network, chunks, machine))]
+
+        return scheduler.schedule(self._work, [forward], tasks, forward.disk, output)
 
     @contextmanager
     def computed(self, scheduler: Scheduler, output: Path, reporter: Reporter) -> Iterator[None]:
@@ -51,7 +58,7 @@ class Upstream:
         network, chunks = self.data.network, self.data.chunks
         with inputs_of(self.data, scheduler, output, reporter):
             schedule = self.schedule(scheduler, output)
-            with temporary_data(schedule) as store:
+            with temporary_data(schedule, reporter) as store:
                 own = (group := schedule.machine.group).share(chunks)
                 advance = reporter.task(self._work, len(network.layer_stages) * len(own))
                 runner, work = Runner(network, schedule.machine), store.part("forward")

@@ -12,6 +12,7 @@ from ggufkit.format.layout import Layout
 from ggufkit.format.model import Model
 from ggufkit.pipeline.scheduler import Schedule, existing_folder
 from ggufkit.runtime.errors import GgufkitError
+from ggufkit.runtime.forecast import Forecast
 from ggufkit.runtime.memory import frugal_allocation
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.units import human_size
@@ -32,9 +33,9 @@ def numerics_of(machine: Machine) -> tuple[object, ...]:
     return machine.threads, machine.group.size, device.name, device.memory, types, libraries
 
 
-def temporary_data(schedule: Schedule) -> AbstractContextManager[Store]:
+def temporary_data(schedule: Schedule, reporter: Reporter) -> AbstractContextManager[Store]:
     store = temporary_store(existing_folder(schedule.folder), schedule.machine.group)
-    return _opened(store, schedule, schedule.estimate.disk)
+    return _opened(store, schedule, schedule.estimate.disk, reporter)
 
 
 def resumable_data(
@@ -51,15 +52,18 @@ def resumable_data(
     header = Layout(model.metadata, model.tensors.values()).unsplit.header
     weights = model.origin.encode() or file_stamps(files)
     key = cache_key([repr((options, numerics_of(schedule.machine))).encode(), header, weights])
-    return _opened(resumable_store(folder, output, key, reporter, group), schedule, size)
+    return _opened(resumable_store(folder, output, key, reporter, group), schedule, size, reporter)
 
 
 @contextmanager
-def _opened(opening: AbstractContextManager[Store], schedule: Schedule, size: int) -> Iterator[Store]:
+def _opened(
+    opening: AbstractContextManager[Store], schedule: Schedule, size: int, reporter: Reporter
+) -> Iterator[Store]:
     with opening as store, frugal_allocation() if schedule.is_tight else nullcontext():
         if not store and (free := shutil.disk_usage(folder := schedule.folder).free) < size:
             raise GgufkitError(
                 f"The work needs about {human_size(size)} in {folder}, which has {human_size(free)} free.",
                 "Give another folder with --work-dir.",
             )
-        yield store
+        with reporter.watched_by(Forecast(schedule.tasks, reporter.note).see):
+            yield store

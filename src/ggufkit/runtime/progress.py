@@ -2,7 +2,8 @@
 
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from ggufkit.runtime.errors import GgufkitWarning
@@ -56,6 +57,18 @@ class Reporter:
 
     def __init__(self, callback: EventCallback | None = lambda event: None) -> None:
         self._send: EventCallback = callback or issue_warnings
+        self._watchers: list[Callable[[Progress], None]] = []
+
+    def only(self, is_wanted: Callable[[Event], bool]) -> "Reporter":
+        return Reporter(lambda event: self._send(event) if is_wanted(event) else None)
+
+    @contextmanager
+    def watched_by(self, watcher: Callable[[Progress], None]) -> Iterator[None]:
+        self._watchers.append(watcher)
+        try:
+            yield
+        finally:
+            self._watchers.remove(watcher)
 
     def about(self, subject: str) -> "Reporter":
         """One whose notes and tasks begin with the subject."""
@@ -75,7 +88,9 @@ class Reporter:
         self._send(Note(text, warning=True))
 
     def progress(self, task: str, done: int, total: int) -> None:
-        self._send(Progress(task, done, total))
+        self._send(event := Progress(task, done, total))
+        for watcher in self._watchers:
+            watcher(event)
 
     def task(self, name: str, total: int) -> Callable[[int], None]:
         """Start a task, and return the function that advances it."""

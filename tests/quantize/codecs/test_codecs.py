@@ -92,7 +92,11 @@ def test_rows_of_any_shape_have_no_more_error_than_ggmls(llama, kind, spread):
 def test_gptq_beats_ggml_on_offset_rows(llama, kind, shape):
     kind, rows = TensorType[kind], rows_of_every_shape((16, 256))[shape]
     x = weights((4096, 256)) @ (np.eye(256, dtype=np.float32) + weights((256, 256), seed=1))
-    ours = Gptq(kind, factorise_columns(x.T @ x, len(x), Grouping.of(kind))).round(rows).pack()
+    ours = (
+        Gptq(BLOCK_CODECS[kind], factorise_columns(x.T @ x, len(x), Grouping.of(BLOCK_CODECS[kind])))
+        .round(rows)
+        .pack()
+    )
     theirs = ggml.encode(llama, rows, kind, np.square(x).mean(axis=0))
     losses = [error((rows - quants.dequantize(data, kind)) @ x.T, 0) for data in (ours, theirs)]
     assert losses[0] < losses[1]

@@ -28,10 +28,10 @@ def related(tokens, width, seed):
 
 def rounded(kind, inputs, gradients=None, hessian=None):
     hessian = inputs.T @ inputs if hessian is None else hessian
-    columns = factorise_columns(hessian, len(inputs), Grouping.of(kind))
+    columns = factorise_columns(hessian, len(inputs), Grouping.of(BLOCK_CODECS[kind]))
     rows = None if gradients is None else factorise_rows(gradients.T @ gradients, len(gradients))
     with ThreadPoolExecutor(2) as pool:
-        encoded = round_matrix(WEIGHTS, kind, columns, rows, pool, 2)
+        encoded = round_matrix(WEIGHTS, BLOCK_CODECS[kind], columns, rows, pool, 2)
     values = quants.dequantize(encoded.data, kind)
     np.testing.assert_allclose(values[:2], encoded.intended[:2], atol=1e-5)
     return values
@@ -76,7 +76,7 @@ def test_the_predicted_gain_leaves_out_large_columns_which_an_imatrix_handles_to
     ours, plain = (
         np.square(unseen @ (v - WEIGHTS).T).sum() for v in (rounded(kind, inputs), nearest(kind, inputs))
     )
-    predicted = factorise_columns(inputs.T @ inputs, len(inputs), Grouping.of(kind)).share_left
+    predicted = factorise_columns(inputs.T @ inputs, len(inputs), Grouping.of(BLOCK_CODECS[kind])).share_left
     assert ours / plain < predicted < 0.7  # damping makes it cautious
 
 

@@ -3,6 +3,7 @@
 import re
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 from ggufkit.imatrix.coverage import report_coverage
 from ggufkit.imatrix.formats import read_imatrix, write_imatrix
@@ -14,7 +15,7 @@ from ggufkit.pipeline.outputs import OutputJob, write_outputs
 from ggufkit.pipeline.quantize.job import Publish, QuantizePlan
 from ggufkit.pipeline.results import Estimate
 from ggufkit.pipeline.scheduler import Schedule
-from ggufkit.quantize.codecs.encoding import encoding_seconds
+from ggufkit.quantize.codecs.timing import encoding_seconds
 from ggufkit.quantize.importance import Importance, Importances
 from ggufkit.quantize.writing import writing_footprint
 from ggufkit.runtime.errors import listing
@@ -24,6 +25,7 @@ from ggufkit.runtime.units import plural
 
 # An imatrix may come with a file of any architecture, so no family says which tensors are in layers.
 _LAYER_TENSOR = re.compile(r"(^|\.)blk\.")
+_STARTING_SECONDS = 1.5  # of imports, and of checking the header
 
 
 def preview(plan: QuantizePlan) -> tuple[list[OutputJob], Estimate]:
@@ -32,9 +34,9 @@ def preview(plan: QuantizePlan) -> tuple[list[OutputJob], Estimate]:
     if not plan.outputs:
         return [], estimate
     threads, peak = _threads_and_peak(plan, schedule)
-    seconds = sum(encoding_seconds(choice.target) for job in plan.outputs for choice in job.plan.choices)
     outputs, _ = _with_imatrix(plan, plan.data.empty_imatrix if plan.data else plan.imatrix)
-    return outputs, estimate.then(Estimate(seconds / threads, peak, 0))
+    seconds = 0 if schedule else _STARTING_SECONDS + _encoding_seconds(plan) / threads
+    return outputs, estimate.then(Estimate(seconds, peak, 0))
 
 
 def execute(plan: QuantizePlan, publish: Publish, reporter: Reporter) -> list[OutputJob]:
@@ -69,9 +71,16 @@ def execute(plan: QuantizePlan, publish: Publish, reporter: Reporter) -> list[Ou
 def _schedule_calibration(plan: QuantizePlan) -> Schedule | None:
     if not plan.data:
         return None
-    return schedule_collection(
-        plan.data, plan.scheduler, plan.first_path, then=[writing_footprint(plan.part)]
-    )
+    later, encoding = [writing_footprint(plan.part)], partial(_encoding_seconds, plan)
+    return schedule_collection(plan.data, plan.scheduler, plan.first_path, later, encoding)
+
+
+def _encoding_seconds(plan: QuantizePlan) -> float:
+    """A tensor is encoded once for all files that give it one type."""
+    entries = plan.imatrix.entries.values() if plan.imatrix else ()
+    has_components = bool(plan.data) or any(entry.components for entry in entries)
+    targets = {choice.target for job in plan.outputs for choice in job.plan.choices}
+    return sum(encoding_seconds(target, has_components) for target in targets)
 
 
 def _threads_and_peak(plan: QuantizePlan, calibration: Schedule | None) -> tuple[int, int]:

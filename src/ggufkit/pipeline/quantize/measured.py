@@ -29,7 +29,7 @@ def preview(plan: QuantizePlan, reporter: Reporter) -> tuple[list[OutputJob], Es
     run = _Run(plan, reporter)
     if not run.passes.chooses_types:
         return run.jobs, run.schedule.estimate
-    with temporary_data(run.schedule) as store:
+    with temporary_data(run.schedule, reporter) as store:
         shared = Shared(run.passes, run.schedule.machine, store, reporter)
         jobs = [replace(job, plan=run.choose_types(job, shared)) for job in run.jobs]
     for job in jobs:

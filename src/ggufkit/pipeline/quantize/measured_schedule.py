@@ -5,19 +5,20 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ggufkit.engine.batch import Chunks
-from ggufkit.engine.footprint import IMATRIX_BITS, estimate_seconds, forward_footprint, imatrix_bytes
+from ggufkit.engine.footprint import forward_footprint, imatrix_bytes
 from ggufkit.engine.machine import Machine
+from ggufkit.engine.timing import forward_seconds, loading_seconds
 from ggufkit.pipeline.quantize.measuring import Passes
 from ggufkit.pipeline.scheduler import Schedule, Scheduler
+from ggufkit.quantize.codecs.timing import encoding_seconds
 from ggufkit.quantize.gptq.footprint import backward_footprints, gptq_footprint
+from ggufkit.quantize.gptq.timing import backward_seconds, gptq_seconds
+from ggufkit.quantize.plan.costs import trial_seconds
 from ggufkit.quantize.plan.file_plan import FilePlan
+from ggufkit.quantize.plan.mixes import is_quantizable
 from ggufkit.quantize.writing import writing_footprint
+from ggufkit.runtime.forecast import Tasks
 from ggufkit.runtime.units import plural
-
-# The time of each pass, in forward passes over its chunks: some in float32, and some in low precision.
-_BACKWARD_COST = (1.0, 5.0)
-_GPTQ_COST = (2.2, 2.0)
 
 
 def schedule_run(
@@ -38,15 +39,28 @@ def schedule_run(
     if len(baselines) > 1:
         work += f", for {plural(len(baselines), 'file')},"
     disk = layers.disk + later[0].disk + sum(each.disk for each in checking[:1])
-    return scheduler.schedule(work, passes, partial(_seconds, run, baselines), disk, output)
+    return scheduler.schedule(work, passes, partial(_tasks, run, baselines, size), disk, output)
 
 
-def _seconds(run: Passes, baselines: Sequence[FilePlan | None], machine: Machine) -> float:
-    def passes_over(chunks: Chunks, cost: tuple[float, float]) -> float:
-        one = partial(estimate_seconds, run.data.network, chunks, machine)
-        return cost[0] * one() + cost[1] * one(bits=16)
-
-    seconds = passes_over(run.sample, _BACKWARD_COST) + run.held_out.seconds(baselines, machine)
-    if run.uses_gptq:
-        return seconds + len(baselines) * passes_over(run.data.chunks, _GPTQ_COST)
-    return seconds + estimate_seconds(run.data.network, run.rest, machine, IMATRIX_BITS)
+def _tasks(run: Passes, baselines: Sequence[FilePlan | None], size: int, machine: Machine) -> Tasks:
+    """A file with measured types is taken to encode as slowly as its baseline."""
+    network, tensors = run.data.network, run.data.network.model.tensors.values()
+    tasks = [("Measuring", backward_seconds(network, run.sample, machine, run.needs_hessians))]
+    if not run.uses_gptq and run.rest:
+        tasks.append(
+            ("Calibrating", forward_seconds(network, run.rest, machine, machine.device.calibration_bits))
+        )
+    if run.chooses_types:
+        trials = sum(map(trial_seconds, filter(is_quantizable, tensors))) / machine.ahead
+        tasks.append(("Choosing types", (trials + loading_seconds(tensors, machine)) / machine.group.size))
+    for index, plain in enumerate(baselines):
+        bits = (
+            8 * (plain.layout.file_size if plain else size) / sum(tensor.weight_count for tensor in tensors)
+        )
+        if run.uses_gptq:
+            tasks.append(("Running GPTQ", gptq_seconds(network, run.data.chunks, machine, bits)))
+        elif plain:
+            encoding = sum(encoding_seconds(choice.target, has_components=True) for choice in plain.choices)
+            tasks.append(("Writing", encoding / machine.ahead))
+        tasks += run.held_out.tasks(plain, not index, machine)
+    return tasks

@@ -12,11 +12,12 @@ from threadpoolctl import threadpool_limits
 from ggufkit.corpus.chunks import longest_chunk
 from ggufkit.engine.batch import Chunks
 from ggufkit.engine.device import Device
-from ggufkit.engine.footprint import estimate_seconds, forward_footprint
+from ggufkit.engine.footprint import forward_footprint
 from ggufkit.engine.machine import Machine
 from ggufkit.engine.network import Network
 from ggufkit.engine.spans import spans_of
-from ggufkit.evaluate.divergence import comparison_footprint
+from ggufkit.engine.timing import decoding_seconds, forward_seconds
+from ggufkit.evaluate.divergence import comparison_footprint, comparison_seconds
 from ggufkit.evaluate.logits import Doubles
 from ggufkit.evaluate.paired import Scorer, is_clearly_worse, metric_of, scorer_against
 from ggufkit.format.model import Bytes, Floats, Model, Tensor, TensorType
@@ -25,11 +26,13 @@ from ggufkit.pipeline.calibration import CalibrationData, open_corpus, tokenize_
 from ggufkit.pipeline.mixing import in_turns
 from ggufkit.pipeline.results import QualityCheck
 from ggufkit.pipeline.specs import Calibration
-from ggufkit.quantize.codecs.encoding import ENCODING, encoding_seconds
+from ggufkit.quantize.codecs.encoding import ENCODING
+from ggufkit.quantize.codecs.timing import encoding_seconds
 from ggufkit.quantize.importance import Encoder, Importances, encoder_of
 from ggufkit.quantize.plan.file_plan import Choice, FilePlan
 from ggufkit.runtime.budget import Footprint
 from ggufkit.runtime.errors import BrokenModelError
+from ggufkit.runtime.forecast import Tasks
 from ggufkit.runtime.progress import Reporter
 from ggufkit.storage.store import Store
 
@@ -58,14 +61,22 @@ class HeldOut:
         passes = replace(layers, disk=2 * layers.disk), head
         return [replace(part, each_job=part.each_job + ENCODING.each_job) for part in passes]
 
-    def seconds(self, baselines: Sequence[FilePlan | None], machine: Machine) -> float:
-        """For a file with each of those baselines."""
-        plain, hparams = [plan for plan in baselines if plan], self.network.hparams
-        files = len(baselines) + len(plain)
-        heads = 2 * files * sum(map(len, self.chunks)) * hparams.vocab_size * hparams.hidden_size
-        coding = 2 * sum(encoding_seconds(choice.target) for plan in plain for choice in plan.choices)
-        layers = (1 + files) * estimate_seconds(self.network, self.chunks, machine)
-        return layers + heads / machine.flops() + coding / machine.ahead
+    def tasks(self, plain: FilePlan | None, is_first: bool, machine: Machine) -> Tasks:
+        """For one file of a run. Its weights are decoded as they are loaded, and the preset's encoded."""
+        if not self.chunks:
+            return []
+        network, machine = self.network, machine.alone
+        layers = forward_seconds(network, self.chunks, machine)
+        heads = comparison_seconds(network.hparams, sum(map(len, self.chunks)) // 2, machine)
+        decoding = decoding_seconds(network.model.tensors.values(), machine)
+        found = [("Running the reference", layers)] * is_first + [
+            ("Running the new", layers + decoding),
+            ("Scoring", heads),
+        ]
+        if plain:
+            encoding = sum(encoding_seconds(choice.target, has_components=True) for choice in plain.choices)
+            found += [("Running plain", layers + encoding / machine.ahead), ("Scoring", heads)]
+        return found
 
 
 class Checker:
