@@ -6,13 +6,13 @@ from benchmarks.workspace import key_of, whole
 from ggufkit.format.reader import read_model
 
 
-def _runner(file, threads):
+def _runner(model, threads):
     from ggufkit.engine.machine import Machine
     from ggufkit.engine.runner import Runner
     from ggufkit.families import network_of
 
     machine = Machine(threads)
-    return Runner(network_of(read_model(file)), machine), machine
+    return Runner(network_of(model), machine), machine
 
 
 def _final_states(runner, chunks):
@@ -21,13 +21,17 @@ def _final_states(runner, chunks):
     return [*runner.final_states(chunks, Store())] if chunks else []
 
 
-def divergences(file, reference, chunks, folder, all_tokens, threads):
+def divergences(file, *arguments):
+    return model_divergences(read_model(file), *arguments)
+
+
+def model_divergences(scored, reference, chunks, folder, all_tokens, threads):
     """Each chunk's mean. The inputs of the reference's head are kept in `folder`."""
     import torch
 
     from ggufkit.evaluate.divergence import scored_count
 
-    (expected, machine), (found, _) = _runner(reference, threads), _runner(file, threads)
+    (expected, machine), (found, _) = _runner(read_model(reference), threads), _runner(scored, threads)
     paths = [folder / f"{key_of(chunk)}.npy" for chunk in chunks]
     missing = {path: chunk for path, chunk in zip(paths, chunks, strict=True) if not path.exists()}
     for path, state in zip(missing, _final_states(expected, [*missing.values()]), strict=True):
@@ -47,7 +51,7 @@ def divergences(file, reference, chunks, folder, all_tokens, threads):
 
 def top_tokens(file, sequences, threads):
     """For each pair of a prompt and a reply, the most likely token in place of each of the reply's."""
-    (runner, machine), model = _runner(file, threads), read_model(file)
+    runner, machine = _runner(model := read_model(file), threads)
 
     def placed(prompt, reply):
         """A chunk, and the row that predicts the reply's first token."""

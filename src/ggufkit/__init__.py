@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from ggufkit.api.coreml import export_coreml as export_coreml
     from ggufkit.api.files import compare_fit as compare_fit
     from ggufkit.api.files import edit_file as edit_file
     from ggufkit.api.files import inspect_file as inspect_file
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from ggufkit.api.quantize import quantize_many as quantize_many
     from ggufkit.api.quantize import quantize_model as quantize_model
     from ggufkit.convert.options import ConfigOptions as ConfigOptions
+    from ggufkit.coreml.results import CoreMLFolder as CoreMLFolder
+    from ggufkit.coreml.results import CoreMLPackage as CoreMLPackage
     from ggufkit.pipeline.fitting import FileFit as FileFit
     from ggufkit.pipeline.fitting import FitComparison as FitComparison
     from ggufkit.pipeline.results import Batch as Batch
@@ -45,11 +48,13 @@ if TYPE_CHECKING:
 else:
     # Each name is imported on first use, so that `gguf --help` loads no numpy.
     _MODULES = {
+        "api.coreml": "export_coreml",
         "api.files": "compare_fit edit_file inspect_file make_modelfile "
         "merge_shards split_file tokenize_text",
         "api.models": "compute_imatrix convert_model evaluate_files verify_file",
         "api.quantize": "quantize_many quantize_model",
         "convert.options": "ConfigOptions",
+        "coreml.results": "CoreMLFolder CoreMLPackage",
         "pipeline.fitting": "FileFit FitComparison",
         "pipeline.results": "Batch Estimate Evaluation FileInfo FileScore ImatrixFile "
         "ModelFile Modelfile QualityCheck Shard Token Verification",

@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ggufkit.api.errors import keyword_errors
+from ggufkit.coreml.layout import is_anemll_folder
 from ggufkit.edit.keys import Setting
 from ggufkit.pipeline.fitting import FitComparison, FitQuestion
 from ggufkit.pipeline.results import FileInfo, Modelfile, Shard, Token
 from ggufkit.pipeline.specs import Destination, Source, StrPath
 from ggufkit.runtime.errors import UsageError
+from ggufkit.runtime.paths import user_path
 from ggufkit.runtime.progress import EventCallback, Reporter, each_note_once
 from ggufkit.vocab.options import VocabOptions
 
@@ -25,7 +27,7 @@ def inspect_file(
     slots: int = 1,
     on_event: EventCallback | None = None,
 ) -> FileInfo:
-    """Describe a GGUF model, a split set, or an importance matrix in either format.
+    """Describe a GGUF model, a split set, an importance matrix in either format, or a Core ML folder.
 
     With `context` (0 for the trained one) or `vram`, `summary["fit"]` estimates llama.cpp's memory.
     Of a model on the Hub, only the header is read.
@@ -33,6 +35,10 @@ def inspect_file(
     from ggufkit.pipeline.inspect import inspect
 
     question = FitQuestion.of(context, vram, cache_type, flash_attention, slots)
+    if not question and is_anemll_folder(folder := user_path(file)):
+        from ggufkit.coreml.reading import inspect_folder
+
+        return inspect_folder(folder)
     return inspect(file, question, Reporter(on_event))
 
 

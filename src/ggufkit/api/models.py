@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ggufkit.api.errors import keyword_errors
 from ggufkit.convert.options import ConfigOptions, Parts
+from ggufkit.coreml.layout import is_anemll_folder
 from ggufkit.imatrix.formats import DEFAULT_CHUNK_SIZE
 from ggufkit.pipeline.live_model import prepared
 from ggufkit.pipeline.results import Evaluation, ImatrixFile, ModelFile, Verification
@@ -16,6 +17,9 @@ from ggufkit.runtime.paths import user_path
 from ggufkit.runtime.progress import EventCallback, Reporter
 from ggufkit.storage.output import Output
 from ggufkit.vocab.options import VocabOptions
+
+if TYPE_CHECKING:
+    from ggufkit.pipeline.evaluate import OtherFormat
 
 _OUTTYPES = ("auto", "f32", "f16", "bf16", "q8_0")
 
@@ -174,7 +178,15 @@ def evaluate_files(
     with prepared(given, compute, reporter) as source:
         inputs = [*map(user_path, (*files, source.model)), *text.paths]
         output = None if plot is None else Output(user_path(plot), inputs, force)
-        return evaluate(files, source, text, compute, output, reporter)
+        return evaluate(list(map(_scorable, files)), source, text, compute, output, reporter)
+
+
+def _scorable(file: StrPath) -> "StrPath | OtherFormat":
+    if not is_anemll_folder(folder := user_path(file)):
+        return file
+    from ggufkit.coreml.reading import folder_to_score
+
+    return folder_to_score(folder, str(file))
 
 
 @keyword_errors()
@@ -195,5 +207,10 @@ def verify_file(
 
     reporter, compute = Reporter(on_event), Compute.of(threads)
     given = Source(source, tokenizer, revision, base, config=config)
+    if is_anemll_folder(folder := user_path(file)):
+        from ggufkit.coreml.reading import verify_folder
+
+        with prepared(given, compute, reporter) as opened:
+            return verify_folder(folder, opened, compute, reporter)
     with prepared(given, compute, reporter, needs_files=True) as saved:  # transformers loads its own copy
         return verify(file, saved, user_path(llama_cpp) if llama_cpp else None, compute, reporter)

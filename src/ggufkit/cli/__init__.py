@@ -12,6 +12,7 @@ from typing import Annotated
 import typer
 
 from ggufkit.cli.convert import convert
+from ggufkit.cli.coreml import coreml
 from ggufkit.cli.edit import edit
 from ggufkit.cli.evaluate import evaluate
 from ggufkit.cli.imatrix import imatrix
@@ -34,7 +35,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 _COMMANDS = quantize, convert, imatrix, inspect, verify, evaluate, modelfile, tokenize, edit, split, merge
-for command in _COMMANDS:
+for command in (*_COMMANDS, coreml):
     app.command("eval" if command is evaluate else None, cls=RankedCommand)(command)
 
 

@@ -12,7 +12,10 @@ from ggufkit.cli.terminal import show, show_json, showing_events
 
 
 def evaluate(
-    files: Annotated[list[str], Argument(metavar="FILE...", help="GGUF files: paths, or owner/repo:TYPE.")],
+    files: Annotated[
+        list[str],
+        Argument(metavar="FILE...", help="GGUF files (paths or owner/repo:TYPE), or Core ML folders."),
+    ],
     reference: Annotated[str, option("MODEL", f"What they were made from. {options.MODEL_HELP}")],
     texts: Annotated[
         Repeated,

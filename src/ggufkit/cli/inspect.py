@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 import ggufkit
 from ggufkit.cli import options
+from ggufkit.cli.coreml import CORE_ML, folder_lines
 from ggufkit.cli.inspect_fit import comparison_lines, fit_lines
 from ggufkit.cli.inspect_parts import part_rows
 from ggufkit.cli.options import option
@@ -19,8 +20,8 @@ if TYPE_CHECKING:
     from ggufkit.pipeline.results import KeyInfo
 
 _FILE_HELP = (
-    "A GGUF file (a path or owner/repo:TYPE) or an importance matrix. With --vram or --ctx, also several "
-    "files, a folder or repository of them, or a checkpoint."
+    "A GGUF file (a path or owner/repo:TYPE), an importance matrix or a Core ML folder. With --vram or "
+    "--ctx, also several files, a folder or repository of them, or a checkpoint."
 )
 _SHOWN_ITEMS = 4
 _SHOWN_CHARACTERS = 60
@@ -77,6 +78,8 @@ def inspect(
     summary = info.summary
     if as_json:
         show_json(info.to_json(arrays=json_array, tensors=not no_tensors))
+    elif summary["kind"] == CORE_ML:
+        show(str(info.path), *folder_lines(summary))
     elif data_offset or data_alignment:
         show(str(summary.get("data_offset" if data_offset else "alignment", 0)))
     else:

@@ -8,6 +8,7 @@ import typer
 
 import ggufkit
 from ggufkit.cli import options
+from ggufkit.cli.coreml import CORE_ML, after_checks
 from ggufkit.cli.options import option
 from ggufkit.cli.report import PURPOSE_NOTES
 from ggufkit.cli.terminal import columns, finite_or_null, printable, show, show_json, showing_events
@@ -16,7 +17,10 @@ _COLOURS = {"passed": "green", "warning": "yellow", "failed": "red", "not run": 
 
 
 def verify(
-    file: options.File,
+    file: Annotated[
+        str,
+        typer.Argument(metavar="FILE", help="A GGUF file, the first shard of a set, or a Core ML folder."),
+    ],
     source: Annotated[
         str | None, option("MODEL", "Compare tokens, tensors and logits with this model.")
     ] = None,
@@ -67,5 +71,7 @@ def _show_checks(result: "ggufkit.Verification", tensors: bool) -> None:
     counts = Counter[str](check.status for check in result.checks)
     totals = ", ".join(f"{counts[status]} {status}" for status in _COLOURS if counts[status])
     show("", totals.replace("warning", "with a warning"))
+    if result.purpose == CORE_ML:
+        show("", *after_checks(result))
     if result.purpose in PURPOSE_NOTES:
         show(PURPOSE_NOTES[result.purpose])

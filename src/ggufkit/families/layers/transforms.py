@@ -15,17 +15,18 @@ _CODE_BYTES = _VALUES // 2
 _NAN_SCALE = 0xFF
 
 
-def permute_qk(tensor: Tensor, hparams: Hparams) -> Tensor:
+def permute_qk(tensor: Tensor, hparams: Hparams, inverse: bool = False) -> Tensor:
     """From transformers' NeoX rope, which pairs output i with i + half, to llama.cpp's interleaved one."""
     head = hparams.head_dim
+    halves = (head // 2, 2) if inverse else (2, head // 2)
 
     def read_bias(start: int, stop: int) -> Bytes:
-        values = tensor.read(start, stop).reshape(-1, 2, head // 2, tensor.row_bytes // tensor.row_length)
+        values = tensor.read(start, stop).reshape(-1, *halves, tensor.row_bytes // tensor.row_length)
         return values.swapaxes(1, 2).reshape(1, -1)
 
     def read_rows(start: int, stop: int) -> Bytes:
         first, last = start - start % head, stop + -stop % head
-        rows = tensor.read(first, last).reshape(-1, 2, head // 2, tensor.row_bytes)
+        rows = tensor.read(first, last).reshape(-1, *halves, tensor.row_bytes)
         return rows.swapaxes(1, 2).reshape(last - first, -1)[start - first : stop - first]
 
     return replace(tensor, read=read_bias if len(tensor.shape) == 1 else read_rows)

@@ -1,0 +1,1 @@
+"""The palettes' Numba kernels. Importing one imports Numba."""
