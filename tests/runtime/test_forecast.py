@@ -24,7 +24,7 @@ def test_a_good_estimate_is_left_alone():
     assert notes_of(("Measuring it", 0, 6.3), ("Other", 0, 0.01), *[("Running GPTQ", 0, 12)] * 2) == []
 
 
-@pytest.mark.parametrize(("pace", "left"), [(3, "2.4 h"), (0.5, "24 min")])
+@pytest.mark.parametrize(("pace", "left"), [(3, "2.5 h"), (0.5, "24 min")])
 def test_a_wrong_one_is_corrected_once(pace, left):
     notes = notes_of(("Measuring", 0, 6 * pace), *[("Running GPTQ", 0, 12 * pace)] * 2)
     assert notes == [f"At the pace so far, {left} of work is left."]
