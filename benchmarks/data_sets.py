@@ -9,8 +9,7 @@ import os
 import sys
 from pathlib import Path
 
-from benchmarks.speed import generated, shown
-from benchmarks.workspace import GGUF, heading, measure, python, row
+from benchmarks.workspace import GGUF, generated, heading, measure, python, row, shown
 from ggufkit.corpus.shipped import calibration_text
 
 KINDS = ("prose.txt", "chinese.txt", "data.jsonl", "data.json", "data.csv", "data.jsonl.gz", "data.parquet")

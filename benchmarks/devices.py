@@ -1,7 +1,6 @@
 """A GPU's times on random weights: against the same machine's CPU, or for a model of Llama-3-8B's shape."""
 
-from benchmarks.speed import generated, shown
-from benchmarks.workspace import GGUF, Workspace, arguments, heading, measure, row
+from benchmarks.workspace import GGUF, Workspace, arguments, generated, heading, measure, row, shown
 
 
 def against_the_cpu(options):

@@ -1,8 +1,7 @@
-"""Generated inputs, and the machine's matmul FLOPS. The other benchmarks run these in a child."""
+"""Generated inputs, and the rates of our matmuls. The other benchmarks run these in a child."""
 
 import statistics
 import sys
-import time
 import timeit
 from pathlib import Path
 
@@ -24,30 +23,38 @@ def large_header(path):
     writer.close()
 
 
-def first_layers(source, path, layers):
-    """A model cut to its first layers and 2,048 tokens, for comparing every preset in little time."""
+def first_layers(path, source, layers):
+    """With as large a share of the vocabulary, so that the embedding keeps its share of the work."""
     from dataclasses import replace
 
-    from ggufkit.format.metadata import string, u32
-    from ggufkit.format.model import Model
+    from ggufkit.format.metadata import strings, u32
     from ggufkit.format.reader import read_model
     from ggufkit.format.writer import write_unchanged
     from ggufkit.storage.output import Output
 
-    model = read_model(Path(source))
+    model, layers = read_model(Path(source)), int(layers)
+    metadata, rows = model.metadata, model.tensors["token_embd.weight"].row_count
+    size = max(2048, rows * layers // model.hparam("block_count"))
     tensors = {
-        name: replace(tensor, shape=(tensor.row_length, 2048))
+        name: replace(tensor, shape=(tensor.row_length, size))
         if name in ("token_embd.weight", "output.weight")
         else tensor
         for name, tensor in model.tensors.items()
-        if not name.startswith("blk.") or int(name.split(".")[1]) < int(layers)
+        if not name.startswith("blk.") or int(name.split(".")[1]) < layers
     }
-    for key in [key for key in model.metadata if key.startswith("tokenizer.")]:
-        del model.metadata[key]
-    model.metadata["tokenizer.ggml.model"] = string("none")
-    model.metadata[f"{model.architecture}.vocab_size"] = u32(2048)
-    model.metadata[f"{model.architecture}.block_count"] = u32(int(layers))
-    write_unchanged(Model(model.metadata, tensors), Output(Path(path)))
+    tokens = [*metadata["tokenizer.ggml.tokens"].data][:size]
+    for key, value in [*metadata.items()]:
+        if key.endswith("_token_id") and value.data >= size:
+            del metadata[key]
+        elif key.endswith((".token_type", ".scores")):
+            metadata[key] = replace(value, data=value.data[:size])
+        elif key.endswith(".merges"):
+            kept = set(tokens)
+            metadata[key] = strings(m for m in value.data if kept >= {*m.split(" "), m.replace(" ", "")})
+    metadata["tokenizer.ggml.tokens"] = strings(tokens)
+    metadata[f"{model.architecture}.vocab_size"] = u32(size)
+    metadata[f"{model.architecture}.block_count"] = u32(layers)
+    write_unchanged(replace(model, tensors=tensors), Output(Path(path)))
 
 
 def large_vocabulary(folder):
@@ -155,26 +162,6 @@ def llama_8b_checkpoint(folder, layers, hidden_size=4096, intermediate_size=1433
     heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
     torch.set_default_dtype(torch.bfloat16)
     save_checkpoint(Path(folder), dtype="bfloat16", num_hidden_layers=int(layers), **sizes, **heads)
-
-
-def matmul_flops(threads):
-    """Prints the better of numpy's and torch's float32 rates, each the median of 15 matmuls of 4096³."""
-    import torch
-    from threadpoolctl import threadpool_limits
-
-    torch.set_num_threads(int(threads))
-    x = torch.randn(4096, 4096)
-    y = x.clone()
-    rates = []
-    with threadpool_limits(int(threads)):
-        for left, right in ((x, y), (x.numpy(), y.numpy())):
-            times = []
-            for _ in range(15):
-                start = time.perf_counter()
-                left @ right
-                times.append(time.perf_counter() - start)
-            rates.append(2 * 4096**3 / np.median(times))
-    print(max(rates))
 
 
 def integer_rates():

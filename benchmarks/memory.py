@@ -1,21 +1,27 @@
 """Peak memory of whole processes: against llama-imatrix, the limit given, and what `--dry-run` predicted."""
 
-import json
-import subprocess
 import sys
 from dataclasses import asdict
 
-from benchmarks.speed import generated, shown
-from benchmarks.workspace import GGUF, Cost, Workspace, arguments, heading, measure, row
+from benchmarks.workspace import (
+    GGUF,
+    Cost,
+    Workspace,
+    arguments,
+    generated,
+    heading,
+    measure,
+    predicted,
+    row,
+    shown,
+)
 
 
 def run(space, label, *command, remark=lambda cost: ""):
     output = space.folder / "ours.gguf"
     command = list(map(str, [*GGUF, *command, "-t", space.threads, "-o", output]))
-    estimate = json.loads(subprocess.check_output([*command, "--dry-run", "--json", "-q"]))["estimate"]
-    cost = measure(command, writes=output)
-    predicted = f"{estimate['seconds']:.3g} s, {estimate['memory'] / 1e6:,.0f} MB"
-    row(label, shown(cost), predicted, f"{estimate['memory'] / 1e6 / cost.peak_mb:.2f}", remark(cost))
+    estimate, cost = predicted(command), measure(command, writes=output)
+    row(label, shown(cost), shown(estimate), f"{estimate.peak_mb / cost.peak_mb:.2f}", remark(cost))
     return output, cost
 
 

@@ -6,7 +6,6 @@ import numpy as np
 
 from benchmarks import kld, modes, ratios
 from benchmarks.efforts import read_preset
-from benchmarks.speed import generated_layers
 from benchmarks.workspace import Workspace, arguments, digest, heading, key_of, row
 from fixtures.readers import imatrix_of, types_of, values_of
 from ggufkit.quantize.plan.presets import PRESETS
@@ -18,7 +17,7 @@ def _chosen(space):
 
 def presets(space):
     """Every preset on the model's first layers: the types, and the squared error weighted by the imatrix."""
-    sample, imatrix = generated_layers(space, space.options.layers), imatrix_of(space.imatrix())
+    sample, imatrix = space.first_layers(space.options.layers), imatrix_of(space.imatrix())
     source = values_of(sample)
 
     def errors(path):

@@ -4,8 +4,7 @@ import os
 import sys
 from contextlib import contextmanager
 
-from benchmarks.speed import shown
-from benchmarks.workspace import GGUF, Workspace, arguments, heading, measure, row
+from benchmarks.workspace import GGUF, measure, row, shown
 from fixtures.readers import imatrix_difference
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node"]
@@ -42,8 +41,3 @@ def two_ranks(space):
         f"{alone.seconds / shared.seconds:.2f}× the speed; entries differ by {difference:.0e}",
         "1.7×, 1e-3",
     )
-
-
-if __name__ == "__main__":
-    heading("Work", "ggufkit", "Baseline", "Ratio", "Target")
-    two_ranks(Workspace(arguments(__doc__).parse_args()))

@@ -6,7 +6,20 @@ from collections import ChainMap
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks.workspace import GGUF, Cost, Workspace, arguments, digest, heading, measure, python, row
+from benchmarks import ranks, release
+from benchmarks.workspace import (
+    GGUF,
+    Cost,
+    Workspace,
+    arguments,
+    digest,
+    generated,
+    heading,
+    measure,
+    python,
+    row,
+    shown,
+)
 from ggufkit.format.reader import read_model
 from ggufkit.quantize.plan.presets import PRESETS
 
@@ -14,16 +27,6 @@ _QUICK = ("Q8_0", "MXFP4_MOE")  # llama-quantize takes under 30 s for these
 SPEED_UPS = {name: 10 for name, preset in PRESETS.items() if preset.is_quantized and name not in _QUICK}
 SPEED_UPS["Q4_K_M"] = 20
 CODEBOOKS = ("IQ1", "IQ2", "IQ3")
-
-
-def shown(cost):
-    return f"{cost.seconds:.3g} s, {cost.peak_mb:,.0f} MB"
-
-
-def generated(path, maker, *arguments):
-    if not path.exists():
-        python("-m", "benchmarks.inputs", maker, path, *arguments)
-    return path
 
 
 def codebooks(space):
@@ -36,10 +39,10 @@ def quantize(space):
 
 
 def _against_llama_quantize(space, presets, layers=0):
-    source = generated_layers(space, layers) if layers else None
+    source = space.first_layers(layers) if layers else None
     for preset in presets:
         _, theirs = space.llama_quantize(preset, source, space.imatrix())
-        space.our_quantize(preset, generated_layers(space), space.imatrix())  # warms the kernel cache
+        space.our_quantize(preset, space.first_layers(1), space.imatrix())  # warms the kernel cache
         _, ours = space.our_quantize(preset, source, space.imatrix(), repeats=3)
         goal = f"{SPEED_UPS[preset]}×" + (", 600 MB" if layers or preset == "Q4_K_M" else "")
         row(
@@ -65,7 +68,7 @@ def many_types(space):
         return cost, checksums
 
     for preset in presets:
-        space.our_quantize(preset, generated_layers(space))  # warms the kernel cache
+        space.our_quantize(preset, space.first_layers(1))  # warms the kernel cache
     costs, checksums = zip(*map(run, presets), strict=True)
     singly = Cost(sum(cost.seconds for cost in costs), max(cost.peak_mb for cost in costs))
     ours, together = run(",".join(presets))
@@ -78,13 +81,6 @@ def many_types(space):
         f"{singly.seconds / ours.seconds:.1f}× the speed",
         "above 1×",
     )
-
-
-def generated_layers(space, layers=1):
-    path = space.folder / f"layers-{layers}.gguf"
-    if not path.exists():
-        python("-m", "benchmarks.inputs", "first_layers", space.f16, path, layers)
-    return path
 
 
 def _against_cp(space, checkpoint, label, goal, repeats):
@@ -132,31 +128,6 @@ def vocabulary(space):
     row(f"`convert --vocab-only`, {pieces:,} pieces", shown(ours), "", "", "5 s")
 
 
-def imatrix(space):
-    def machine_rate():
-        return float(python("-m", "benchmarks.inputs", "matmul_flops", space.threads))
-
-    output, before = space.folder / "ours.gguf", machine_rate()
-    ours = measure(
-        [*GGUF, *space.imatrix_command(space.text), "-t", space.threads, "-o", output], [space.f16], output
-    )
-    machine = (before + machine_rate()) / 2
-    counts = {
-        name.removesuffix(".counts"): t.values().item()
-        for name, t in read_model(output).tensors.items()
-        if name.endswith(".counts")
-    }
-    weights = read_model(space.f16).tensors
-    rate = sum(2 * weights[name].weight_count * tokens for name, tokens in counts.items()) / ours.seconds
-    row(
-        f"`imatrix`, {space.options.chunks} chunks",
-        f"{shown(ours)}, {rate / 1e9:.0f} GFLOPS",
-        f"matmul alone: {machine / 1e9:.0f} GFLOPS",
-        f"{rate / machine:.0%} of the rate",
-        "80%",
-    )
-
-
 def integers(space):
     *ours, theirs = map(float, python("-m", "benchmarks.inputs", "integer_rates").split())
     for kind, rate in zip(("int16", "int8"), ours, strict=True):
@@ -195,8 +166,9 @@ def help_screen(space):
     )
 
 
-_JOBS = quantize, codebooks, many_types, convert, imatrix, integers, inspect, help_screen, vocabulary, experts
-JOBS = {job.__name__: job for job in _JOBS}
+_CALIBRATION = release.calibrate, release.imatrix, release.best, ranks.two_ranks
+_OTHERS = quantize, codebooks, many_types, convert, integers, inspect, help_screen, vocabulary, experts
+JOBS = {job.__name__: job for job in (*_CALIBRATION, *_OTHERS)}
 
 if __name__ == "__main__":
     parser = arguments(__doc__)
@@ -207,6 +179,9 @@ if __name__ == "__main__":
         type=int,
         default=3,
         help="for IQ1 to IQ3, or 0 for all, which takes over an hour",
+    )
+    parser.add_argument(
+        "--best-layers", type=int, default=1, help="for best effort, or 0 for all, which takes hours"
     )
     parser.add_argument("--tokenizer", type=Path, help="a folder for --vocab-only (default: a generated one)")
     workspace = Workspace(parser.parse_args())

@@ -29,6 +29,18 @@ class Cost:
     peak_mb: float  # maximum resident size, mapped pages included
 
 
+def shown(cost):
+    seconds = f"{cost.seconds:,.0f}" if cost.seconds >= 100 else f"{cost.seconds:.3g}"
+    return f"{seconds} s, {cost.peak_mb:,.0f} MB"
+
+
+def predicted(command):
+    """The cost that one of our commands expects."""
+    printed = subprocess.check_output([*map(str, command), "--dry-run", "--json", "-q"])
+    estimate = json.loads(printed)["estimate"]
+    return Cost(estimate["seconds"], estimate["memory"] / 1e6)
+
+
 def measure(command, reads=(), writes=None, repeats=1):
     """The median run of a process, each started with its inputs in the page cache and nothing left to flush.
 
@@ -60,6 +72,12 @@ def python(*arguments):
     return subprocess.run(
         [sys.executable, *map(str, arguments)], check=True, stdout=subprocess.PIPE, text=True
     ).stdout
+
+
+def generated(path, maker, *arguments):
+    if not path.exists():
+        python("-m", "benchmarks.inputs", maker, path, *arguments)
+    return path
 
 
 def in_child(function, *arguments):
@@ -141,6 +159,9 @@ class Workspace:
     def f16(self):
         path = self.folder / "f16.gguf"
         return path if path.exists() else self.made(path, "convert", self.checkpoint, "--outtype", "f16")
+
+    def first_layers(self, count):
+        return generated(self.folder / f"layers-{count}.gguf", "first_layers", self.f16, count)
 
     def made(self, path, *command):
         """The output of one of our commands, which runs unless it is there."""

@@ -37,6 +37,11 @@ def swapped(folder):
     (folder / "moved").rename(folder / SECOND)
 
 
+def zipped(package):
+    shutil.make_archive(package.with_suffix(".mlmodelc"), "zip", package)
+    shutil.rmtree(package)
+
+
 def cut(path):
     path.write_bytes(path.read_bytes()[:-1000])
 
@@ -45,6 +50,7 @@ DAMAGE = {
     "chunk 2 of 2": lambda folder: shutil.rmtree(folder / SECOND),
     f"{SECOND} has no function prefill": without_prefill,
     "was made as chunk 2": swapped,
+    "mlmodelc.zip must be unzipped": lambda folder: zipped(folder / SECOND),
     "has context_length 64, but": lambda folder: edit_meta(folder, context_length=64),
     "has batch_size 16, but": lambda folder: edit_meta(folder, batch_size=16),
     "has split_lm_head 16, but": lambda folder: edit_meta(folder, split_lm_head=16),

@@ -117,10 +117,12 @@ class Folder:
         others = [stem for stem in stems if stem not in meta.models]
         missing = [stem for stem in meta.models if stem not in stems]
         for stem in missing:
-            number = CHUNK_NUMBER.search(stem)
-            yield f"{stem} is missing" + (
-                f": chunk {int(number[1])} of {meta.num_chunks}." if number else "."
-            )
+            if (archive := self.path / f"{stem}{COMPILED}.zip").is_file():  # as downloads often are
+                yield f"{archive.name} must be unzipped."
+            elif number := CHUNK_NUMBER.search(stem):
+                yield f"{stem} is missing: chunk {int(number[1])} of {meta.num_chunks}."
+            else:
+                yield f"{stem} is missing."
         if missing and others:
             yield f"The folder has {listing(others)}, which {META} does not name."
         elif strays := [stem for stem in others if stem.startswith(f"{meta.chunk_stem}_chunk_")]:
