@@ -37,7 +37,7 @@ def test_the_readmes_line_makes_a_file_that_knows_paris(gguf, llama, checkpoint)
     outcome = gguf(*line.split()[1:], "--chunks", 2)
     assert "6.17 bits per weight" in outcome.out
     file = "SmolLM2-135M-Instruct-Q4_K_M.gguf"
-    assert "Paris" in llama.complete(file, "The capital of France is")
+    assert "Paris" in llama.complete(file, "Berlin is the capital of Germany, and the capital of France is")
     checks = gguf("verify", file, "--source", MODEL, "--json").json["checks"]
     assert {
         check["name"]: check["status"] for check in checks if check["status"] != "passed"

@@ -211,5 +211,5 @@ def test_nothing_is_transferred_between_the_operations_of_a_layer(network, inser
     weights = sum(tensor.byte_count for tensor in network.model.tensors.values())
     assert uploaded < weights + 2 * 4 * network.hparams.hidden_size * sum(map(len, chunks))
 
-    for name, entry in collect(network, chunks, Machine(1), Store(), False, QUIET).items():
+    for name, entry in collect(network, chunks, Machine(1), Store(), False, QUIET, bits=32).items():
         np.testing.assert_allclose(found[name].sums, entry.sums, rtol=1e-4, atol=1e-6 * entry.sums.mean())

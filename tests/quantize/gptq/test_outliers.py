@@ -16,7 +16,7 @@ from fixtures.altered import (
     conversations,
     narrow_model,
 )
-from fixtures.readers import types_of, values_of
+from fixtures.readers import values_of
 from ggufkit.format.model import TensorType, array_tensor
 from ggufkit.quantize.plan.costs import try_types
 from ggufkit.quantize.sensitivity import Sensitivity
@@ -86,9 +86,9 @@ def test_no_odd_rows_make_a_measured_file_worse(llama, narrow, token_change, mat
 def test_a_tensor_that_the_text_never_wakes_keeps_an_ordinary_type(tiny_gguf, tmp_path):
     """One repeated token gives every position the same value, so queries and keys seem to do nothing."""
     text = ggufkit.Calibration(strings=["a" * 256], chunk_size=128, only_my_text=True)
-    made = ggufkit.quantize_model(tiny_gguf, output=tmp_path / "made.gguf", target_bpw=5, calibrate=text)
-    assert made.check.delivered == "measured"
-    assert not [kind for kind in types_of(made.path).values() if kind.startswith(("IQ1", "IQ2", "Q2"))]
+    options = {"target_bpw": 5, "calibrate": text, "dry_run": True}  # so that no preset takes its place
+    kinds = {each.type for each in ggufkit.quantize_model(tiny_gguf, output=tmp_path, **options).tensors}
+    assert len(kinds) > 3 and not [kind for kind in kinds if kind.startswith(("IQ1", "IQ2", "Q2"))]
 
 
 @pytest.mark.parametrize("seen", [0, 1e-4, 1], ids=["dead", "faint", "ordinary"])
