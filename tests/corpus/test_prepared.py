@@ -24,9 +24,10 @@ def test_best_effort_takes_more_of_the_shipped_text(model):
     corpus = open_corpus(Calibration(), Reporter())
     default = tokenize_corpus(corpus, model, Reporter())
     best = tokenize_corpus(corpus, model, Reporter(), best_effort=True)
-    assert default.description == "32 chunks of 512 tokens from the shipped text"
+    assert default.description == "20 chunks of 512 tokens from the shipped text"
     assert default.datasets == (NAME,)
-    assert len(best.chunks) == 256 and best.chunks[:32] == default.chunks
+    assert len(best.chunks) == 256 and best.chunks[:20] == default.chunks
+    assert tokenize_corpus(corpus, model, Reporter(), measures=True).chunks == best.chunks[:32]
     five = open_corpus(Calibration(chunks=5), Reporter())
     limited = tokenize_corpus(five, model, Reporter(), best_effort=True)
     assert limited.chunks == default.chunks[:5]

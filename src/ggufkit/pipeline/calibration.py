@@ -24,7 +24,8 @@ from ggufkit.vocab.llama_cpp.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from ggufkit.pipeline.upstream import Upstream
 
-_FAST_TOKENS, _BEST_TOKENS = 32 * 512, 256 * 512  # of the shipped text, unless asked otherwise
+# Of the shipped text, unless asked otherwise. benchmarks/amounts.py shows what more would give an imatrix.
+_IMATRIX_TOKENS, _TARGET_TOKENS, _BEST_TOKENS = 20 * 512, 32 * 512, 256 * 512
 _ENOUGH_FOR_BEST = 64 * 512  # tokens of a user's text
 _TOKENS_PER_EXPERT = 4096  # on average, because the rarest get a small share of that
 
@@ -93,7 +94,7 @@ def tokenize_corpus(
     size, network = _chunk_size(corpus.options.chunk_size, model, reporter), family.network(model)
     hparams, options = network.hparams, corpus.options
     is_shipped = any(text.shipped for text in corpus.texts)
-    amounts = _amounts(network, size, options.chunks, best_effort)
+    amounts = _amounts(network, size, options.chunks, best_effort, measures)
     by_default = is_shipped and options.chunks is None and not corpus.for_evaluation
     may_mix = measures and not (is_shipped or options.only_my_text)
     limit = amounts.default if by_default else amounts.limit
@@ -124,9 +125,10 @@ def tokenize_corpus(
     return CalibrationData(network, chunks, size, datasets, description, queries=queries, mixed_in=mixed_in)
 
 
-def _amounts(network: Network, size: int, chunks: int | None, best_effort: bool) -> Amounts:
+def _amounts(network: Network, size: int, chunks: int | None, best_effort: bool, measures: bool) -> Amounts:
     hparams, parts = network.hparams, PAIRS_PER_CHUNK if _ranks(network.model) else 1
-    enough, usual = (_ENOUGH_FOR_BEST, _BEST_TOKENS) if best_effort else (_FAST_TOKENS, _FAST_TOKENS)
+    fast = _TARGET_TOKENS if measures else _IMATRIX_TOKENS
+    enough, usual = (_ENOUGH_FOR_BEST, _BEST_TOKENS) if best_effort else (fast, fast)
     sharing = hparams.experts // hparams.experts_used if hparams.experts else 1
     default = parts * max(1, max(usual, sharing * _TOKENS_PER_EXPERT) // size)
     return Amounts(enough, size / parts, default, None if chunks == -1 else chunks)
