@@ -164,6 +164,20 @@ def llama_8b_checkpoint(folder, layers, hidden_size=4096, intermediate_size=1433
     save_checkpoint(Path(folder), dtype="bfloat16", num_hidden_layers=int(layers), **sizes, **heads)
 
 
+def largest_checkpoint(folder, kind):
+    """Llama-3-70B or DeepSeek-V3 in 16 bits, as a sparse file."""
+    import transformers
+
+    from fixtures.shapes import sparse_checkpoint
+    from fixtures.tokenizers import save_byte_level_bpe
+
+    llama = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
+    llama |= {"num_attention_heads": 64, "num_key_value_heads": 8}
+    save_byte_level_bpe(Path(folder))
+    config = transformers.LlamaConfig(**llama) if kind == "llama" else transformers.DeepseekV3Config()
+    sparse_checkpoint(Path(folder), config)
+
+
 def integer_rates():
     """Prints the rates of our int16 and int8 matmuls and of numpy's in float32, on one thread."""
     import torch

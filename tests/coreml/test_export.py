@@ -161,6 +161,12 @@ def test_a_gguf_file_gives_the_checkpoints_tokens_and_weights(
         assert all(weight.equal(expected[name]) for name, weight in stored_weights(Path("out")).items())
 
 
+def test_a_quantized_source_gets_a_warning(gguf, tiny_gguf):
+    gguf("quantize", tiny_gguf, "Q4_K_M", "-o", "rounded.gguf")
+    assert "already quantized to Q4_K, Q6_K" in gguf("coreml", "rounded.gguf", "-o", "out", "--dry-run").err
+    assert "already quantized" not in gguf("coreml", tiny_gguf, "-o", "out", "--dry-run").err
+
+
 def test_force_replaces_only_the_earlier_export(gguf, tiny_llama, folder):
     (folder / "README.md").write_text("mine")
     assert gguf("coreml", tiny_llama, "-o", folder, status=1).failed_with("already has", "--force")

@@ -19,7 +19,7 @@ from ggufkit.coreml.rounding import Palettes
 from ggufkit.coreml.schedule import probed_chunks, schedule_export
 from ggufkit.coreml.source import open_source
 from ggufkit.engine.machine import Machine
-from ggufkit.format.model import Floats, Model
+from ggufkit.format.model import FLOAT_TYPES, Floats, Model, TensorType
 from ggufkit.imatrix.collect import collect
 from ggufkit.imatrix.priors import regularised
 from ggufkit.pipeline.calibration import CalibrationData, open_corpus, tokenize_corpus
@@ -37,6 +37,7 @@ _IOS = 18  # the first with states and several functions
 _LEAST_HEAD_BITS = 6  # as in ANEMLL's recipe
 _RANGE_TEXT = Calibration(chunks=2)  # without calibration, for float16's range alone
 _PREFIXES = {"llama": "llama", "qwen2": "qwen25", "qwen3": "qwen"}
+_FINE_TYPES = (*FLOAT_TYPES, TensorType.Q8_0)
 _ALWAYS_WRITTEN = (META, *layout.TOKENIZER_FILES)
 
 
@@ -62,6 +63,11 @@ def plan_export(
     if options.context > hparams.context:
         raise UsageError(
             f"--ctx is {options.context:,}, and this model is right for {hparams.context:,} tokens."
+        )
+    if rounded := sorted({t.type.name for t in model.tensors.values() if t.type not in _FINE_TYPES}):
+        reporter.warn(
+            f"The model is already quantized to {listing(rounded)}, and palettes add their error to that. "
+            "Its checkpoint would give a better folder."
         )
     told = reporter if options.calibration else Reporter()
     data = replace(

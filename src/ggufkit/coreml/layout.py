@@ -128,7 +128,7 @@ class Meta:
                 f"{META} has {fields['num_chunks']:,} chunks, and their names allow {_MOST_CHUNKS}."
             )
         return cls(
-            **fields, model_prefix=str(given["model_prefix"]), name=str(info.get("name", "")), named=named
+            **fields, model_prefix=str(given["model_prefix"]), name=str(info.get("name") or ""), named=named
         )
 
 
