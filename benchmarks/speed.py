@@ -26,31 +26,21 @@ from ggufkit.quantize.plan.presets import PRESETS
 _QUICK = ("Q8_0", "MXFP4_MOE")  # llama-quantize takes under 30 s for these
 SPEED_UPS = {name: 10 for name, preset in PRESETS.items() if preset.is_quantized and name not in _QUICK}
 SPEED_UPS["Q4_K_M"] = 20
-CODEBOOKS = ("IQ1", "IQ2", "IQ3")
-
-
-def codebooks(space):
-    presets = [name for name in space.options.presets if name.startswith(CODEBOOKS)]
-    _against_llama_quantize(space, presets, space.options.codebook_layers)
 
 
 def quantize(space):
-    _against_llama_quantize(space, [name for name in space.options.presets if not name.startswith(CODEBOOKS)])
-
-
-def _against_llama_quantize(space, presets, layers=0):
+    layers = space.options.layers
     source = space.first_layers(layers) if layers else None
-    for preset in presets:
+    for preset in space.options.presets:
         _, theirs = space.llama_quantize(preset, source, space.imatrix())
         space.our_quantize(preset, space.first_layers(1), space.imatrix())  # warms the kernel cache
         _, ours = space.our_quantize(preset, source, space.imatrix(), repeats=3)
-        goal = f"{SPEED_UPS[preset]}×" + (", 600 MB" if layers or preset == "Q4_K_M" else "")
         row(
             f"{preset} with an imatrix" + (f", {layers} layers" if layers else ""),
             shown(ours),
             f"`llama-quantize`: {shown(theirs)}",
             f"{theirs.seconds / ours.seconds:.1f}× the speed",
-            goal,
+            f"{SPEED_UPS[preset]}×, 600 MB",
         )
 
 
@@ -167,19 +157,14 @@ def help_screen(space):
 
 
 _CALIBRATION = release.calibrate, release.imatrix, release.best, ranks.two_ranks
-_OTHERS = quantize, codebooks, many_types, convert, integers, inspect, help_screen, vocabulary, experts
+_OTHERS = quantize, many_types, convert, integers, inspect, help_screen, vocabulary, experts
 JOBS = {job.__name__: job for job in (*_CALIBRATION, *_OTHERS)}
 
 if __name__ == "__main__":
     parser = arguments(__doc__)
     parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--presets", nargs="+", choices=SPEED_UPS, default=list(SPEED_UPS), metavar="PRESET")
-    parser.add_argument(
-        "--codebook-layers",
-        type=int,
-        default=3,
-        help="for IQ1 to IQ3, or 0 for all, which takes over an hour",
-    )
+    parser.add_argument("--layers", type=int, default=3, help="for presets, or 0 for all, which takes hours")
     parser.add_argument(
         "--best-layers", type=int, default=1, help="for best effort, or 0 for all, which takes hours"
     )
