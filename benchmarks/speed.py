@@ -29,9 +29,9 @@ SPEED_UPS["Q4_K_M"] = 20
 
 
 def quantize(space):
-    layers = space.options.layers
-    source = space.first_layers(layers) if layers else None
     for preset in space.options.presets:
+        layers = space.options.iq_layers * preset.startswith("IQ")
+        source = space.first_layers(layers) if layers else None
         _, theirs = space.llama_quantize(preset, source, space.imatrix())
         space.our_quantize(preset, space.first_layers(1), space.imatrix())  # warms the kernel cache
         _, ours = space.our_quantize(preset, source, space.imatrix(), repeats=3)
@@ -164,7 +164,9 @@ if __name__ == "__main__":
     parser = arguments(__doc__)
     parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--presets", nargs="+", choices=SPEED_UPS, default=list(SPEED_UPS), metavar="PRESET")
-    parser.add_argument("--layers", type=int, default=3, help="for presets, or 0 for all, which takes hours")
+    parser.add_argument(
+        "--iq-layers", type=int, default=3, help="for the IQ presets, or 0 for all, which takes an hour"
+    )
     parser.add_argument(
         "--best-layers", type=int, default=1, help="for best effort, or 0 for all, which takes hours"
     )

@@ -24,6 +24,7 @@ from ggufkit.engine.network import Network, Role, Stage
 from ggufkit.format.model import POOLED, TensorInfo
 from ggufkit.quantize.gptq.mirror import device_for
 from ggufkit.quantize.gptq.outer_products import TOKENS_AT_ONCE
+from ggufkit.quantize.gptq.rounding import GPTQ_JOB_ROWS
 from ggufkit.quantize.gptq.yaqa import ROW_BLOCK
 from ggufkit.quantize.plan.mixes import is_quantizable
 from ggufkit.quantize.writing import writing_footprint
@@ -109,8 +110,8 @@ def backward_footprints(network: Network, chunks: Chunks, device: Device, hessia
     ]
 
 
-def gptq_footprint(network: Network, chunks: Chunks, device: Device, file_size: int = 0) -> Footprint:
-    """Quantized tensors wait on the disk too, and take at most the `file_size`."""
+def gptq_footprints(network: Network, chunks: Chunks, device: Device, file_size: int = 0) -> list[Footprint]:
+    """Of summing and of rounding. Quantized tensors wait on the disk, and take at most the `file_size`."""
     hidden_size = network.hparams.hidden_size
     tokens = largest_batch(chunks)
     all_tokens = sum(map(len, chunks))
@@ -144,19 +145,22 @@ def gptq_footprint(network: Network, chunks: Chunks, device: Device, file_size: 
         weights = 2 * sum(
             t.weight_count * matrix_type(network, t, device, 16).itemsize for t in stage.matrices
         )
-        tensors = network.model.tensors
-        rounded = max(rounding(tensors[name], len(group)) for group in stage.groups for name in group)
-        return max(weights + FLOAT * max(map(summing, stage.matrices)), FLOAT * rounded)
+        return weights + FLOAT * max(map(summing, stage.matrices))
 
-    most = max([*map(step_bytes, stages), *(FLOAT * max(summing(t), rounding(t, 1)) for t in outside)])
+    tensors = network.model.tensors
+    groups = [*(group for stage in stages for group in stage.groups), *((t.name,) for t in outside)]
+    summed = max([*map(step_bytes, stages), *(FLOAT * summing(t) for t in outside)])
+    rounded = FLOAT * max(rounding(tensors[name], len(group)) for group in groups for name in group)
     matrices = list(network.layer_matrices.values())
     widest = max(tensor.row_length for tensor in _dense(network, matrices))
     quantized = file_size or _weights([*matrices, *outside]) * 5 // 8
     disk = 4 * hidden_state_bytes(network, chunks) + 2 * widest * all_tokens + quantized
     # A job has both models' inputs, and makes the error from them.
     job = batch_bytes(network, chunks, device) + 4 * FLOAT * tokens * max(widest, hidden_size)
-    # Beside a GPU, a job is also a block of rows, which may have the factors of an expert of its own.
+    rows = FLOAT * _BLOCK_COPIES * GPTQ_JOB_ROWS * max(t.row_length for t in (*matrices, *outside))
+    # Beside a GPU, a rounding job is a block of rows, which may have the factors of an expert of its own.
     for t in (t for t in (*matrices, *outside) if device_for(t.row_length, device) is not CPU):
         shared = 0 if network.roles[t.name].is_stack else 2 * t.row_length**2
-        job = max(job, FLOAT * (rounding(t, 1) - sums(t) - shared))
-    return Footprint(most + writing_footprint(network.model).fixed, job, disk=disk)
+        rows = max(rows, FLOAT * (rounding(t, 1) - sums(t) - shared))
+    header = writing_footprint(network.model).fixed
+    return [Footprint(summed + header, job, disk=disk), Footprint(rounded + header, rows)]

@@ -20,7 +20,7 @@ from ggufkit.quantize.gptq.factors import Factor
 from ggufkit.quantize.gptq.mirror import Mirror
 from ggufkit.simd import LANES
 
-_GPTQ_JOB_ROWS = 128
+GPTQ_JOB_ROWS = 128
 _GPU_JOB_ROWS = 64  # of YAQA. Smaller jobs would wait for Python's lock, and other blocks keep the cores busy
 _YAQA_BATCHES = 16  # but for the last ones, which are smaller
 _LAST_BATCHES = 5  # a batch is at most so small a part of the rows that are left
@@ -39,13 +39,13 @@ def round_matrix(
         return _Yaqa(weights[rows.order], gptq, rows, pool, threads, columns.device).round(sweeps)
 
     def round_job(start: int) -> QuantizedTensor:
-        job = weights[places := slice(start, start + _GPTQ_JOB_ROWS)]
+        job = weights[places := slice(start, start + GPTQ_JOB_ROWS)]
         blocks = gptq.round(job, places)
         for _ in range(sweeps):
             gptq.refine(blocks, job)
         return QuantizedTensor(blocks.pack(), blocks.values(len(job)))
 
-    done = list(pool.map(round_job, range(0, len(weights), _GPTQ_JOB_ROWS)))
+    done = list(pool.map(round_job, range(0, len(weights), GPTQ_JOB_ROWS)))
     return QuantizedTensor(np.concatenate([piece.data for piece in done]), done[0].intended)
 
 

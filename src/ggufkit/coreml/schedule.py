@@ -14,7 +14,7 @@ from ggufkit.engine.timing import cpu_seconds, forward_seconds
 from ggufkit.pipeline.calibration import CalibrationData
 from ggufkit.pipeline.scheduler import Schedule, Scheduler
 from ggufkit.quantize.codecs.encoding import ENCODING
-from ggufkit.quantize.gptq.footprint import backward_footprints, gptq_footprint
+from ggufkit.quantize.gptq.footprint import backward_footprints, gptq_footprints
 from ggufkit.quantize.gptq.timing import backward_seconds, gptq_seconds
 from ggufkit.quantize.sensitivity import sample_and_rest
 from ggufkit.runtime.budget import Footprint
@@ -49,7 +49,7 @@ def schedule_export(
     if is_best:
         passes += [
             *backward_footprints(network, sample, device, True),
-            gptq_footprint(network, data.chunks, device),
+            *gptq_footprints(network, data.chunks, device),
         ]
     elif options.calibration:
         passes.append(forward_footprint(network, data.chunks, device, for_imatrix=True))

@@ -11,7 +11,7 @@ from ggufkit.engine.timing import forward_seconds, loading_seconds
 from ggufkit.pipeline.quantize.measuring import Passes
 from ggufkit.pipeline.scheduler import Schedule, Scheduler
 from ggufkit.quantize.codecs.timing import encoding_seconds
-from ggufkit.quantize.gptq.footprint import backward_footprints, gptq_footprint
+from ggufkit.quantize.gptq.footprint import backward_footprints, gptq_footprints
 from ggufkit.quantize.gptq.timing import backward_seconds, gptq_seconds
 from ggufkit.quantize.plan.costs import trial_seconds
 from ggufkit.quantize.plan.file_plan import FilePlan
@@ -27,7 +27,7 @@ def schedule_run(
     """For a file with each of those baselines, of which the largest has `size` bytes."""
     network, chunks, device = run.data.network, run.data.chunks, scheduler.device
     head, layers = backward_footprints(network, run.sample, device, run.needs_hessians)
-    later = [gptq_footprint(network, chunks, device, size)] if run.uses_gptq else []
+    later = gptq_footprints(network, chunks, device, size) if run.uses_gptq else []
     later += [
         forward_footprint(network, chunks, device, for_imatrix=True),
         writing_footprint(network.model),
