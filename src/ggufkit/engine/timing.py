@@ -1,6 +1,6 @@
 """How long a forward pass will take: its operations, at rates that short matmuls on this machine give.
 
-Other work counts as so many float32 operations for each value. Those constants are fitted to SmolLM2's runs.
+Other work counts as so many float32 operations for each value. benchmarks/release.py checks the sum.
 """
 
 from collections.abc import Collection, Iterable
