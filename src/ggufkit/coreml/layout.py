@@ -15,10 +15,10 @@ INFER, PREFILL = "infer", "prefill"
 KEY_PREFIX = "com.anemll."  # of each model's metadata
 IOS_LIMIT = 10**9  # bytes in one model, roughly
 LONGEST_AXIS = 16384  # of a tensor on the Neural Engine
+MOST_CHUNKS = 99  # their names have two digits
 CHUNK_NUMBER = re.compile(r"_chunk_(\d+)of(\d+)$")
 _NAMED_MODEL = re.compile(r"_(embeddings|lm_head|FFN_PF|monolithic)")
 _ANEMLL_VERSION = "0.3.4"  # whose layout this is
-_MOST_CHUNKS = 99
 
 
 def models_in(folder: Path) -> list[Path]:
@@ -123,9 +123,9 @@ class Meta:
         fields |= {
             key: None if given[key] == "none" else _number(key, given[key], ", or none") for key in luts
         }
-        if fields["num_chunks"] > _MOST_CHUNKS:
+        if fields["num_chunks"] > MOST_CHUNKS:
             raise GgufkitError(
-                f"{META} has {fields['num_chunks']:,} chunks, and their names allow {_MOST_CHUNKS}."
+                f"{META} has {fields['num_chunks']:,} chunks, and their names allow {MOST_CHUNKS}."
             )
         return cls(
             **fields, model_prefix=str(given["model_prefix"]), name=str(info.get("name") or ""), named=named

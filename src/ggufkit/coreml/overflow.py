@@ -41,13 +41,9 @@ class Scaling:
         gated = self.gated.get(f"{prefix}.", 1.0)
         if kind == "ffn_down":
             return self.residual / gated if name.endswith(".weight") else self.residual
-        return (
-            self.residual
-            if name == EMBEDDING or kind == "attn_output"
-            else gated
-            if kind == "ffn_up"
-            else 1.0
-        )
+        if name == EMBEDDING or kind == "attn_output":
+            return self.residual
+        return gated if kind == "ffn_up" else 1.0
 
     def epsilon(self, given: float) -> np.float16:
         """Of a norm of the residual stream."""

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ggufkit.coreml.decoder import EMBEDDING, HEAD, LAYER_MATRICES
-from ggufkit.coreml.layout import INFER, KEY_PREFIX, LONGEST_AXIS, PACKAGE, PREFILL, Meta
+from ggufkit.coreml.layout import INFER, KEY_PREFIX, LONGEST_AXIS, MOST_CHUNKS, PACKAGE, PREFILL, Meta
 from ggufkit.coreml.overflow import Scaling
 from ggufkit.coreml.palette import GROUP, Palettized
 from ggufkit.coreml.programs import Programs
@@ -26,7 +26,6 @@ from ggufkit.runtime.version import VERSION
 
 SCALES_KEY = "ggufkit.scales"  # JSON: the factor of each matrix that was scaled for float16
 _LAYER_OVERHEAD = 100_000  # bytes of operations in the two functions
-_MOST_CHUNKS = 99
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ def _chunk_bytes(hparams: Hparams, layers: int, bits: int, context: int) -> int:
 
 
 def chunk_count(hparams: Hparams, bits: int, context: int, limit: int) -> int:
-    for count in range(1, min(hparams.layers, _MOST_CHUNKS) + 1):
+    for count in range(1, min(hparams.layers, MOST_CHUNKS) + 1):
         if (size := _chunk_bytes(hparams, -(-hparams.layers // count), bits, context)) <= limit:
             return count
     raise GgufkitError(
