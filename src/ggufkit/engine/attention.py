@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ggufkit.engine.batch import PADDING, Tokens
 
 _Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+_QUERIES_AT_ONCE = 128
 
 
 def attention_mask(queries: Tokens, keys: Tokens, key_count: int, causal: bool, window: int) -> Tensor | None:
@@ -86,8 +87,22 @@ def attention(
     )
     if score_mod or sinks is not None:
         return eager(q, k, v).transpose(1, 2)
+    if q.is_cpu and causal and mask is None and not any(x.requires_grad for x in (q, k, v)):
+        return _causal_on_cpu(q, k, v, scale)
     mixed: Tensor = fused(q, k, v) if q.is_cpu else _Deterministic.apply(q, k, v, fused, eager)  # type: ignore[no-untyped-call]
     return mixed.transpose(1, 2)
+
+
+def _causal_on_cpu(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """torch's CPU kernel skips later keys only in blocks of 512, so it would compute all of a usual chunk."""
+    parts = []
+    for start in range(0, q.shape[2], _QUERIES_AT_ONCE):
+        queries = q[:, :, start : start + _QUERIES_AT_ONCE]
+        stop = start + queries.shape[2]
+        mask = q.new_full((stop - start, stop), -torch.inf).triu_(start + 1)
+        seen = k[:, :, :stop], v[:, :, :stop]
+        parts.append(nn.functional.scaled_dot_product_attention(queries, *seen, mask, scale=scale))
+    return torch.cat([part.transpose(1, 2) for part in parts], dim=1)
 
 
 class _Deterministic(torch.autograd.Function):
