@@ -6,7 +6,7 @@ that multiplies `d`. A block of 32 weights counts here as its own single sub-blo
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -14,12 +14,15 @@ from numpy.typing import NDArray
 
 from ggufkit.format.model import Bytes, Floats
 from ggufkit.quantize.codecs.codec import Codec, QuantizedTensor
+from ggufkit.quantize.codecs.kernels import HALF_MAX
 from ggufkit.simd import LANES
 
 # A column that calibration never excited may still matter on other text.
 _LEAST_IMPORTANCE = 1e-6
 USUAL_SUB_BLOCK = 32  # for predictions that are made before a type is chosen
 _LONGEST_SHIFT = 0.5  # of the row that it is added to
+_RESTORED_SHARE = 0.7  # of the norm that a block has lost. All of it suits some models, and half others
+_MOST_GAIN = 1.15
 
 
 class Weighting(NamedTuple):
@@ -80,12 +83,18 @@ class Blocks(ABC):
     def values(self, count: int) -> Floats:
         """What the first `count` rows are meant to decode to."""
 
+    def rescale(self, gains: Floats) -> None:
+        """Multiply each rounded block, [block, row]. Only a type that `restores_norms` needs it."""
+        raise NotImplementedError
+
 
 @dataclass(eq=False)
 class BlockCodec(Codec, ABC):
     sub_block_length: int
     sub_block_count: int
     scale_limit: int  # the largest integer scale of a sub-block
+    # Least squares shrink the weights, at two bits by several percent, and without feedback that adds up.
+    restores_norms: bool = field(default=False, kw_only=True)
 
     run_length: ClassVar[int] = 1  # how many neighbouring weights must be rounded together
 
@@ -107,7 +116,21 @@ class BlockCodec(Codec, ABC):
         """The rows, with the intended values of the first `sample_rows`."""
         blocks = self.fit(rows, importance)
         blocks.round()
+        if self.restores_norms:
+            blocks.rescale(self._gains(rows, blocks.values(len(rows)), importance))
         return QuantizedTensor(blocks.pack(), blocks.values(min(sample_rows, len(rows))))
+
+    def _gains(self, rows: Floats, rounded: Floats, importance: Floats | None) -> Floats:
+        from ggufkit.quantize.codecs.kernels.rounding import sum_squares  # imports Numba
+
+        columns, sub_blocks = self.weighting(importance, rows.shape[1])
+        weights = columns * sub_blocks.repeat(self.sub_block_length)
+        wanted, found = np.empty((2, len(rows), len(sub_blocks) // self.sub_block_count), np.float32)
+        sum_squares(rows, weights, wanted)
+        sum_squares(np.ascontiguousarray(rounded), weights, found)
+        with np.errstate(all="ignore"):
+            gains = np.nan_to_num((wanted / found) ** (_RESTORED_SHARE / 2), nan=1)
+        return by_column(gains.clip(1, _MOST_GAIN))
 
     def weighting(self, importance: Floats | None, row_length: int) -> Weighting:
         columns = np.ones(row_length) if importance is None else importance.astype(np.float64)
@@ -119,6 +142,10 @@ class BlockCodec(Codec, ABC):
 def _normalised(runs: np.ndarray) -> Floats:
     runs = np.maximum(runs, _LEAST_IMPORTANCE * runs.max(axis=1, keepdims=True).clip(min=1e-100))
     return np.asarray(runs / runs.sum(axis=1, keepdims=True), np.float32).reshape(-1)
+
+
+def nearest_half(d: Floats) -> Floats:
+    return d.clip(-HALF_MAX, HALF_MAX).astype(np.float16).astype(np.float32)
 
 
 def shifted(weights: Floats, shift: Floats) -> Floats:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ggufkit.format.model import Bytes, Floats
-from ggufkit.quantize.codecs.blocks import BlockCodec, Blocks, Sweep, by_column, by_row
+from ggufkit.quantize.codecs.blocks import BlockCodec, Blocks, Sweep, by_column, by_row, nearest_half
 from ggufkit.quantize.codecs.kernels import HALF_LEAST, HALF_MAX, RUN
 from ggufkit.quantize.codecs.layouts import CodebookFields, Parts, side_by_side
 from ggufkit.quantize.codecs.wide_search import Attempt, refit_non_gaussian
@@ -143,6 +143,10 @@ class CodebookBlocks(Blocks):
         values = levels.reshape(len(steps), self.codec.sub_block_length, steps.shape[2]) * steps
         return by_row(values.reshape(levels.shape), count)
 
+    def rescale(self, gains: Floats) -> None:
+        count = self.codec.sub_block_count
+        self.d = _to_half(self.d[::count] * gains).repeat(count, axis=0)
+
     def pack(self) -> Bytes:
         codec, d, absent = self.codec, self.d[:: self.codec.sub_block_count], np.empty(0, np.uint16)
 
@@ -193,4 +197,4 @@ def _sums(importance: Floats, a: Floats, b: Floats, length: int, are_squared: bo
 
 
 def _to_half(d: Floats) -> Floats:
-    return d.clip(0, HALF_MAX).astype(np.float16).astype(np.float32)
+    return nearest_half(d.clip(min=0))

@@ -42,6 +42,7 @@ _Q5_1_INSETS = _tenths(
     (-12, 3), (-9, 0), (-1, 6), (7, 0), (-1, 0),
 )  # fmt: skip
 _DELTA = 0.125  # IQ1S_DELTA in ggml
+_coarse = partial(CodebookCodec, restores_norms=True)
 
 # Each starts with the weights in a sub-block, the sub-blocks in a block, the scale limit, and the layout.
 BLOCK_CODECS: dict[T, BlockCodec] = {
@@ -50,7 +51,7 @@ BLOCK_CODECS: dict[T, BlockCodec] = {
     # cost time in proportion.
     T.Q4_1: ScalarCodec(32, 1, FLOAT16, layouts.q4_1, _levels(16), _Q4_1_INSETS),
     T.Q5_1: ScalarCodec(32, 1, FLOAT16, layouts.q5_1, _levels(32), _Q5_1_INSETS),
-    T.Q2_K: ScalarCodec(16, 16, 15, layouts.q2_k, _levels(4), insets(0.1, -0.1, 0.7, 3)),
+    T.Q2_K: ScalarCodec(16, 16, 15, layouts.q2_k, _levels(4), insets(0.1, -0.1, 0.7, 3), restores_norms=True),
     T.Q4_K: ScalarCodec(32, 8, 63, layouts.q4_k, _levels(16), _Q4_K_INSETS),
     T.Q5_K: ScalarCodec(32, 8, 63, layouts.q5_k, _levels(32), _Q5_K_INSETS),
     T.Q4_0: ScalarCodec(32, 1, FLOAT16, layouts.q4_0, _levels(-8, 8), _Q4_0_PEAKS),
@@ -63,15 +64,15 @@ BLOCK_CODECS: dict[T, BlockCodec] = {
     T.MXFP4: ScalarCodec(32, 1, POWER_OF_TWO, layouts.mxfp4, *_FP4),
     # Then the codebook and its divisor, the signs, the typical level, and any deltas.
     # A shorter shortlist is for the types that llama-quantize is quickest with.
-    T.IQ1_S: CodebookCodec(
+    T.IQ1_S: _coarse(
         32, 8, 15, layouts.iq1_s, quants.IQ1_S, 1, Signs.NONE, 0.95, ((_DELTA,), (-_DELTA,)), shortlist=3
     ),
-    T.IQ1_M: CodebookCodec(
+    T.IQ1_M: _coarse(
         16, 16, 15, layouts.iq1_m, quants.IQ1_M, 1, Signs.NONE, 0.95, ((_DELTA, -_DELTA),), shortlist=7
     ),
-    T.IQ2_XXS: CodebookCodec(32, 8, 31, layouts.iq2_xxs, quants.IQ2_XXS, 8, Signs.EVEN, 3.8),
-    T.IQ2_XS: CodebookCodec(16, 16, 31, layouts.iq2_xs, quants.IQ2_XS, 8, Signs.EVEN, 3.8),
-    T.IQ2_S: CodebookCodec(16, 16, 31, layouts.iq2_s, quants.IQ2_S, 8, Signs.FREE, 3.8, shortlist=4),
+    T.IQ2_XXS: _coarse(32, 8, 31, layouts.iq2_xxs, quants.IQ2_XXS, 8, Signs.EVEN, 3.8),
+    T.IQ2_XS: _coarse(16, 16, 31, layouts.iq2_xs, quants.IQ2_XS, 8, Signs.EVEN, 3.8),
+    T.IQ2_S: _coarse(16, 16, 31, layouts.iq2_s, quants.IQ2_S, 8, Signs.FREE, 3.8, shortlist=4),
     T.IQ3_XXS: CodebookCodec(32, 8, 31, layouts.iq3_xxs, quants.IQ3_XXS, 4, Signs.EVEN, 8.5),
     T.IQ3_S: CodebookCodec(
         32, 8, 31, layouts.iq3_s, quants.IQ3_S, 1, Signs.FREE, 7.9, needs_imatrix=False, shortlist=4

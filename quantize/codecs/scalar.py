@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ggufkit.format.model import Bytes, Floats
-from ggufkit.quantize.codecs.blocks import BlockCodec, Blocks, Sweep, Weighting, by_row
+from ggufkit.quantize.codecs.blocks import BlockCodec, Blocks, Sweep, Weighting, by_row, nearest_half
 from ggufkit.quantize.codecs.kernels import HALF_MAX
 from ggufkit.quantize.codecs.layouts import Parts, ScalarFields, side_by_side
 from ggufkit.quantize.codecs.wide_search import Attempt, refit_non_gaussian
@@ -187,6 +187,13 @@ class ScalarBlocks(Blocks):
         scale_levels(self.codes, *self.scales[:2], codec.levels, not len(codec.boundaries), values)
         return values
 
+    def rescale(self, gains: Floats) -> None:
+        steps, offsets, d, dmin = self.scales
+        for values, old in ((steps, d), (offsets, dmin)):
+            new = nearest_half(old * gains)
+            values[:] = _multiples(values, old) * new.repeat(self.codec.sub_block_count, axis=0)
+            old[:] = new
+
     def pack(self) -> Bytes:
         codec, (steps, offsets, d, dmin), row_count = self.codec, self.scales, len(self.rows)
 
@@ -197,8 +204,7 @@ class ScalarBlocks(Blocks):
             return np.asarray((by_row(values, row_count).reshape(-1, 1).view(np.uint32) >> 23) + 1, np.uint8)
 
         def multiples(values: Floats, of: Floats) -> Bytes:
-            ratios = values.reshape(len(of), codec.sub_block_count, -1) / np.where(of == 0, 1, of)[:, None]
-            integers = by_row(np.rint(ratios, out=ratios).reshape(values.shape), row_count).astype(np.int8)
+            integers = by_row(_multiples(values, of), row_count).astype(np.int8)
             return integers.reshape(-1, codec.sub_block_count).view(np.uint8)
 
         has_scales, absent = codec.sub_block_count > 1, np.empty(0, np.uint8)
@@ -210,3 +216,9 @@ class ScalarBlocks(Blocks):
             mins=multiples(offsets, of=dmin) if has_scales and codec.has_offset else absent,
         )
         return side_by_side(codec.layout(fields)).reshape(row_count, -1)
+
+
+def _multiples(values: Floats, of: Floats) -> Floats:
+    """The integer scales or mins, [sub-block, row], given each block's d or dmin."""
+    ratios = values.reshape(len(of), -1, of.shape[1]) / np.where(of == 0, 1, of)[:, None]
+    return np.asarray(np.rint(ratios, out=ratios)).reshape(values.shape)

@@ -6,7 +6,7 @@ from ggufkit.format.model import Bytes, Floats
 from ggufkit.quantize.codecs.kernels.tiles import nearest_level, raised_code, reciprocal
 from ggufkit.simd import LANES
 from ggufkit.simd.jit import kernel
-from ggufkit.simd.lanes import ROUNDER, load, store
+from ggufkit.simd.lanes import ROUNDER, load, splat, store, total
 
 
 @kernel
@@ -51,3 +51,16 @@ def scale_levels(
             at, sub = row * row_length + vector * LANES, np.uintp(vector >> is_long)
             level = load(codes, at) + low if is_even else load(values, at)
             store(values, at, level * steps[sub, row] - offsets[sub, row])
+
+
+@kernel
+def sum_squares(rows: Floats, importance: Floats, sums: Floats) -> None:
+    """Each block's weighted squares, as [row, block]."""
+    length = rows.shape[1] // sums.shape[1]
+    for row in range(len(rows)):
+        for block in range(sums.shape[1]):
+            squares = splat(0.0)
+            for column in range(block * length, (block + 1) * length, LANES):
+                x = load(rows, row * rows.shape[1] + column)
+                squares = squares + x * load(importance, column) * x
+            sums[row, block] = total(squares)

@@ -47,6 +47,19 @@ def importances(spread, columns=1024):
     return np.exp(spread * np.random.default_rng(1).normal(size=columns)).astype(np.float32)
 
 
+@pytest.mark.parametrize("kind", [TensorType.Q2_K, TensorType.IQ2_XS], ids=lambda kind: kind.name)
+def test_two_bit_types_restore_most_of_the_norm_for_little_error(kind):
+    rows, importance = weights(), importances(1)
+    blocks = BLOCK_CODECS[kind].fit(rows, importance)
+    blocks.round()
+    least_squares, restored = blocks.values(len(rows)), round_trip(rows, kind, importance)
+    before, after = (
+        1 - error(x, 0, importance) / error(rows, 0, importance) for x in (least_squares, restored)
+    )
+    assert 0.2 * before < after < 0.4 * before
+    assert error(rows, restored, importance) < 1.02 * error(rows, least_squares, importance)
+
+
 @pytest.mark.slow
 @every_type
 def test_ggml_decodes_what_the_encoder_meant(llama, kind):
@@ -76,12 +89,13 @@ def ggmls_error(llama, rows, kind, importance):
 def test_rows_of_any_shape_have_no_more_error_than_ggmls(llama, kind, spread):
     shape = (16, 512) if kind in SCALAR_TYPES else (4, 256)  # ggml's codebook search is slow
     importance = spread and importances(spread, shape[1])
+    # Where both find the best scales that there are, chance decides the last digits, or the restored norm.
+    tolerance = 1.03 if BLOCK_CODECS[kind].restores_norms else 1.005
     worse = [
         name
         for name, rows in rows_of_every_shape(shape).items()
-        # Where both find the best scales that there are, chance decides the last digits.
         if error(rows, round_trip(rows, kind, importance), importance)
-        > 1.005 * ggmls_error(llama, rows, kind, importance)
+        > tolerance * ggmls_error(llama, rows, kind, importance)
     ]
     assert not worse
 
