@@ -93,7 +93,7 @@ class BlockCodec(Codec, ABC):
     sub_block_length: int
     sub_block_count: int
     scale_limit: int  # the largest integer scale of a sub-block
-    # Least squares shrink the weights, at two bits by several percent, and without feedback that adds up.
+    # Least squares shrink the weights, at two bits by several percent, which adds up over the layers.
     restores_norms: bool = field(default=False, kw_only=True)
 
     run_length: ClassVar[int] = 1  # how many neighbouring weights must be rounded together
@@ -112,12 +112,17 @@ class BlockCodec(Codec, ABC):
     def for_rows(self, places: slice | np.ndarray) -> "BlockCodec":
         return self
 
-    def encode(self, rows: Floats, importance: Floats | None, sample_rows: int) -> QuantizedTensor:
-        """The rows, with the intended values of the first `sample_rows`."""
+    def rounded(self, rows: Floats, importance: Floats | None) -> Blocks:
+        """Without error feedback."""
         blocks = self.fit(rows, importance)
         blocks.round()
         if self.restores_norms:
             blocks.rescale(self._gains(rows, blocks.values(len(rows)), importance))
+        return blocks
+
+    def encode(self, rows: Floats, importance: Floats | None, sample_rows: int) -> QuantizedTensor:
+        """The rows, with the intended values of the first `sample_rows`."""
+        blocks = self.rounded(rows, importance)
         return QuantizedTensor(blocks.pack(), blocks.values(min(sample_rows, len(rows))))
 
     def _gains(self, rows: Floats, rounded: Floats, importance: Floats | None) -> Floats:

@@ -52,8 +52,7 @@ class LowRankHessian:
             if panel is not panels[0]:
                 targets = shifted(weights, errors @ panel.gain)
                 targets.clip(-limit, limit, out=targets)
-            blocks = codec.fit(targets, panel.costs)
-            blocks.round()
+            blocks = codec.rounded(targets, panel.costs)
             values = blocks.values(len(intended) if panel is panels[-1] else len(rows))
             if panel is not panels[-1]:
                 errors += (weights - values) @ panel.components
