@@ -17,7 +17,7 @@ from ggufkit.quantize.codecs.scalar import FLOAT16, POWER_OF_TWO, ScalarCodec, i
 
 
 def _tenths(*pairs: tuple[int, int]) -> Floats:
-    return np.array(pairs, np.float32) / 10
+    return np.array(pairs, np.float32) / np.float32(10)
 
 
 _levels, _floats = partial(np.arange, dtype=np.float32), partial(np.array, dtype=np.float32)
