@@ -31,6 +31,10 @@ class Weighting(NamedTuple):
     columns: Floats  # these sum to one in each sub-block
     sub_blocks: Floats  # and these in each block
 
+    def within_blocks(self) -> Floats:
+        """The columns' importances, summing to one in each block."""
+        return self.columns * self.sub_blocks.repeat(len(self.columns) // len(self.sub_blocks))
+
 
 class Panel(NamedTuple):
     """Some columns of a sweep, the targets to round them toward, and the feedback among them."""
@@ -128,9 +132,9 @@ class BlockCodec(Codec, ABC):
     def _gains(self, rows: Floats, rounded: Floats, importance: Floats | None) -> Floats:
         from ggufkit.quantize.codecs.kernels.rounding import sum_squares  # imports Numba
 
-        columns, sub_blocks = self.weighting(importance, rows.shape[1])
-        weights = columns * sub_blocks.repeat(self.sub_block_length)
-        wanted, found = np.empty((2, len(rows), len(sub_blocks) // self.sub_block_count), np.float32)
+        weights = self.weighting(importance, rows.shape[1]).within_blocks()
+        block_count = len(weights) // (self.sub_block_length * self.sub_block_count)
+        wanted, found = np.empty((2, len(rows), block_count), np.float32)
         sum_squares(rows, weights, wanted)
         sum_squares(np.ascontiguousarray(rounded), weights, found)
         with np.errstate(all="ignore"):

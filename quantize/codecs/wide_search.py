@@ -36,7 +36,7 @@ def refit_non_gaussian(
     """Give each block of such a row the `scales` of the attempt with the least error. Returns those rows."""
     if not len(found := non_gaussian_rows(rows)):
         return found
-    importance = weighting.columns * weighting.sub_blocks.repeat(rows.shape[1] // len(weighting.sub_blocks))
+    importance = weighting.within_blocks()
     block_count = len(weighting.sub_blocks) // sub_block_count
     batch = LANES * max(1, _BATCH_WEIGHTS // (LANES * rows.shape[1]))
     for start in range(0, len(found), batch):
