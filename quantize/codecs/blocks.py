@@ -7,6 +7,7 @@ that multiplies `d`. A block of 32 weights counts here as its own single sub-blo
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -143,9 +144,14 @@ class BlockCodec(Codec, ABC):
 
     def weighting(self, importance: Floats | None, row_length: int) -> Weighting:
         columns = np.ones(row_length) if importance is None else importance.astype(np.float64)
-        columns = columns.reshape(-1, self.sub_block_length)
-        sub_blocks = columns.sum(axis=1).reshape(-1, self.sub_block_count)
-        return Weighting(_normalised(columns), _normalised(sub_blocks))
+        return _weighting(columns.tobytes(), self.sub_block_length, self.sub_block_count)
+
+
+@lru_cache(32)  # all jobs of a tensor ask for the same, or for those of its panels
+def _weighting(importance: bytes, sub_block_length: int, sub_block_count: int) -> Weighting:
+    columns = np.frombuffer(importance).reshape(-1, sub_block_length)
+    sub_blocks = columns.sum(axis=1).reshape(-1, sub_block_count)
+    return Weighting(_normalised(columns), _normalised(sub_blocks))
 
 
 def _normalised(runs: np.ndarray) -> Floats:

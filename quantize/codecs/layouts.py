@@ -39,7 +39,7 @@ def _bits(values: Bytes, first: int, count: int, run: int) -> Bytes:
         gathered = np.empty(values.size // 8, np.uint8)
         gather_bits(np.ascontiguousarray(values).view(np.uint64).reshape(-1), first, gathered)
         return gathered.reshape(len(values), -1)
-    word = np.dtype(np.uint64 if run % 8 == 0 else np.uint8)
+    word = np.dtype(f"u{min(run, 8)}")
     words, mask = np.ascontiguousarray(values).view(word).reshape(-1), 0x0101010101010101 * (2**count - 1)
     merged = np.empty(len(words) * count // 8, word)
     merge_runs(words, 8 // count, run // word.itemsize, first, np.uint64(mask), merged)

@@ -195,16 +195,19 @@ class ScalarBlocks(Blocks):
             old[:] = new
 
     def pack(self) -> Bytes:
+        from ggufkit.quantize.codecs.kernels.fields import float16_bits, integer_scales  # imports Numba
+
         codec, (steps, offsets, d, dmin), row_count = self.codec, self.scales, len(self.rows)
 
         def halves(values: Floats) -> Bytes:
-            return by_row(values, row_count).astype(np.float16, order="C").reshape(-1, 1).view(np.uint8)
+            float16_bits(values, bits := np.empty((row_count, len(values)), np.uint16))
+            return bits.reshape(-1, 1).view(np.uint8)
 
         def exponents(values: Floats) -> Bytes:
             return np.asarray((by_row(values, row_count).reshape(-1, 1).view(np.uint32) >> 23) + 1, np.uint8)
 
         def multiples(values: Floats, of: Floats) -> Bytes:
-            integers = by_row(_multiples(values, of), row_count).astype(np.int8)
+            integer_scales(values, of, integers := np.empty((row_count, len(values)), np.int8))
             return integers.reshape(-1, codec.sub_block_count).view(np.uint8)
 
         has_scales, absent = codec.sub_block_count > 1, np.empty(0, np.uint8)

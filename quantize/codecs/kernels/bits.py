@@ -34,6 +34,10 @@ def merge_runs(
         _merge(values, (2, 8), shift, mask, merged)
     elif runs == 4 and words == 4:
         _merge(values, (4, 4), shift, mask, merged)
+    elif runs == 8 and words == 4:
+        _merge(values, (8, 4), shift, mask, merged)
+    elif runs == 2 and words == 1:
+        _merge(values, (2, 1), shift, mask, merged)
     else:
         _merge(values, (runs, words), shift, mask, merged)
 

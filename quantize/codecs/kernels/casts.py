@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 from ggufkit.quantize.codecs.kernels import HALF_LEAST
 from ggufkit.simd.jit import helper, kernel
 
-_BIAS = 127 - 15  # between the exponents of float32 and float16
+BIAS = 127 - 15  # between the exponents of float32 and float16
 
 
 @helper
 def _float16_to_32(bits: np.uint16) -> int32:
     size = int32(bits & 0x7FFF)
-    normal, subnormal = int32((size << 13) + (_BIAS << 23)), float32(float32(size) * float32(HALF_LEAST))
+    normal, subnormal = int32((size << 13) + (BIAS << 23)), float32(float32(size) * float32(HALF_LEAST))
     return int32((normal if size >= 0x400 else subnormal.view(int32)) | (bits & 0x8000) << 16)
 
 
@@ -49,7 +49,7 @@ def bfloat16_to_float16(bits: NDArray[np.uint16], values: NDArray[Any]) -> int:
         size = np.uint16(bits[at] & 0x7FFF)
         # Beside a half, a float32's last bit is worth the least float16, so the sum rounds a subnormal.
         subnormal = np.uint16(float32(int32(size << 16).view(float32) + float32(0.5)).view(int32))
-        normal = np.uint16((size - (_BIAS << 7)) << 3)
-        values[at] = (normal if size >= (_BIAS + 1) << 7 else subnormal) | bits[at] & 0x8000
+        normal = np.uint16((size - (BIAS << 7)) << 3)
+        values[at] = (normal if size >= (BIAS + 1) << 7 else subnormal) | bits[at] & 0x8000
         peak = max(peak, size)
     return int(peak)

@@ -13,6 +13,7 @@ from ggufkit import GgufkitError
 from ggufkit.format.model import TensorInfo, TensorType
 from ggufkit.quantize.codecs.blocks import by_column, by_row
 from ggufkit.quantize.codecs.encoding import encode_rows
+from ggufkit.quantize.codecs.kernels.fields import float16_bits
 from ggufkit.quantize.codecs.registry import BLOCK_CODECS
 from ggufkit.quantize.codecs.scalar import ScalarCodec
 from ggufkit.quantize.codecs.wide_search import non_gaussian_rows
@@ -140,6 +141,13 @@ def test_rows_of_any_shape_are_transposed(shape):
     rows = weights(shape)
     np.testing.assert_array_equal(by_column(rows)[:, : len(rows)], rows.T)
     np.testing.assert_array_equal(by_row(by_column(rows), len(rows)), rows)
+
+
+def test_every_float16_scale_is_stored_as_numpy_casts_it():
+    every = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    halves = np.resize(every[np.isfinite(every)], (251, 255))  # the last tile is not full
+    float16_bits(by_column(halves.astype(np.float32)), bits := np.empty(halves.shape, np.uint16))
+    np.testing.assert_array_equal(bits, halves.view(np.uint16))
 
 
 def test_only_rows_far_from_gaussian_take_the_wide_search():
