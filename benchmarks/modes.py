@@ -18,11 +18,8 @@ _OPTIONS = {
 }
 _THEIR_TEXT = "-their-text"  # we calibrate on --text and --chunks, and on nothing else
 OUR_TEXT = "our-text"  # llama-quantize gets an imatrix of the shipped text
-MODES = [
-    *_OPTIONS,
-    *(mode + _THEIR_TEXT for mode in ("calibrate", "target", "best", "best-target")),
-    OUR_TEXT,
-]
+_CALIBRATED = ("calibrate", "target", "best", "best-target")
+MODES = [*_OPTIONS, *(mode + _THEIR_TEXT for mode in _CALIBRATED), OUR_TEXT]
 
 
 @dataclass(frozen=True)
@@ -34,7 +31,11 @@ class File:
 
 def add_options(parser):
     parser.add_argument("--label", help="our files are kept under it (default: a digest of ggufkit's code)")
-    parser.add_argument("--shipped-chunks", type=int, help=f"for {OUR_TEXT}; -1 for all (default: --chunks)")
+    parser.add_argument(
+        "--shipped-chunks",
+        type=int,
+        help=f"-1 for all (default: each effort's own, and --chunks for {OUR_TEXT})",
+    )
     parser.add_argument("--share-sensitivities", action="store_true", help="among runs, which spoils times")
 
 
@@ -79,7 +80,13 @@ class Maker:
     def folder(self, mode):
         space, uses_text = self.space, mode == "imatrix" or _THEIR_TEXT in mode
         text = f"-{digest(space.text)}-{space.options.chunks}" if uses_text else ""
+        if chunks := self._shipped_chunks(mode):
+            text = f"-shipped-{chunks}"
         return space.folder / f"ours-{self.label}" / f"{mode}{text}"
+
+    def _shipped_chunks(self, mode):
+        """In place of the default, for a mode that calibrates on the shipped text."""
+        return self.space.options.shipped_chunks if mode in _CALIBRATED else None
 
     def _run(self, mode, presets, folder):
         space, options = self.space, _OPTIONS[mode.removesuffix(_THEIR_TEXT)]
@@ -88,6 +95,8 @@ class Maker:
         command.append(",".join(presets))
         if _THEIR_TEXT in mode:
             command += ["-f", space.text, "--chunks", space.options.chunks, "--only-my-text"]
+        if chunks := self._shipped_chunks(mode):
+            command += ["--chunks", chunks]
         if space.options.share_sensitivities and {*options} & {*_BEST, *_TARGET}:
             command += ["--cache-dir", folder.parent / "cache"]
         if len(presets) == 1:  # a list skips its finished files
