@@ -45,12 +45,11 @@ class _Sample(NamedTuple):
 
     @classmethod
     def of(cls, x: Tensor, tokens: Tokens, device: Device) -> "_Sample":
-        is_first = (tokens.unpad(tokens.positions) == 0).float()[:, None]
-        first, x = device.matmul(is_first.T, x.T)[0], x * (1 - is_first)
-        squares = device.column_squares(x)
-        lengths = device.matmul(x.square(), _inverse_energies(squares)[None])
-        x *= (lengths.mean() / lengths).sqrt().nan_to_num(0, 0)
-        return cls(x.bfloat16(), squares, first, is_first.sum())
+        is_first, rows = (tokens.unpad(tokens.positions) == 0).float()[:, None], x.square()
+        first, squares = device.matmul(is_first.T, x.T)[0], device.matmul(1 - is_first.T, rows.T)[0]
+        lengths = device.matmul(rows, _inverse_energies(squares)[None]).masked_fill_(is_first > 0, 0)
+        torch.mul(x, (lengths.mean() / lengths).sqrt().nan_to_num(0, 0), out=rows)  # copies cost the most
+        return cls(rows, squares, first, is_first.sum())
 
 
 class _Components:
@@ -76,14 +75,16 @@ class _Components:
         return _Sketch(rows, squares, first, firsts, self._tokens)
 
     def _with(self, sample: _Sample) -> _Sample:
-        device, rows, width = self._device, sample.rows.float(), sample.rows.shape[1]
+        device, parts = self._device, [sample.rows]
         if earlier := self._sums:
-            rows, sums = torch.cat([earlier.rows, rows]), map(torch.add, earlier[1:], sample[1:])
-            sample = _Sample(rows, *sums)
-        inverse, found = _inverse_energies(sample.squares), rows[: _rank_for(width) + _SPARE]
+            parts = [earlier.rows, sample.rows]
+            sample = _Sample(sample.rows, *map(torch.add, earlier[1:], sample[1:]))
+        inverse, count = _inverse_energies(sample.squares), _rank_for(len(sample.squares)) + _SPARE
+        found = torch.cat([part[:count] for part in parts])[:count]
         for _ in range(1 if earlier else _FIRST_ITERATIONS):
-            basis = device.orthonormal(device.matmul(rows, found * inverse).nan_to_num(0, 0, 0))
-            found = device.matmul(basis.T, rows.T)
+            products = torch.cat(list(map(partial(device.matmul, weight=found * inverse), parts)))
+            basis = torch.split(device.orthonormal(products.nan_to_num(0, 0, 0)), list(map(len, parts)))
+            found = reduce(torch.add, (device.matmul(b.T, p.T) for b, p in zip(basis, parts, strict=True)))
         return sample._replace(rows=found)
 
 
