@@ -20,7 +20,10 @@ def matmul(x: Tensor, weight: integers.Matrix) -> Tensor:
         with np.errstate(all="ignore"):  # callers judge results that are not finite
             return torch.from_numpy(x.numpy() @ weight.numpy().T)
     # numpy asks for huge pages, and torch's small ones would cost a twentieth of the matmul's time.
-    return torch.matmul(x, weight.T, out=torch.from_numpy(np.empty((len(x), len(weight)), np.float32)))
+    # MKL's order of sums for a single row depends on where the result starts.
+    return torch.matmul(
+        x, weight.T, out=torch.from_numpy(integers.aligned((len(x), len(weight)), np.float32))
+    )
 
 
 def settle_vector_math() -> None:

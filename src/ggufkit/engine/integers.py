@@ -77,7 +77,7 @@ class IntegerMatrix:
         if self.dtype == torch.int8:
             offset = packing.LARGEST_FOR_VNNI if processor.has_vnni() else packing.LARGEST_INT8
             left = (left.view(np.uint8) + np.uint8(offset)).view(np.int32)
-        out = _aligned((left.shape[1] * LANES, panels * LANES), np.float32)
+        out = aligned((left.shape[1] * LANES, panels * LANES), np.float32)
 
         def work(first: int, stop: int) -> None:
             multiply(left, self.scales, other.values, other.scales, other.starts, first, stop, out)
@@ -89,7 +89,7 @@ class IntegerMatrix:
     def _empty(cls, rows: int, columns: int, dtype: torch.dtype) -> Self:
         blocks, panels = math.ceil(columns / _LONGEST_BLOCK), math.ceil(rows / LANES)
         words = math.ceil(columns / (blocks * LANES)) * LANES * dtype.itemsize // 4
-        values, count = _aligned((blocks, panels, words, LANES), np.int32), blocks * panels * LANES
+        values, count = aligned((blocks, panels, words, LANES), np.int32), blocks * panels * LANES
         starts = np.empty(count * (dtype == torch.int8), np.int32)
         return cls((rows, columns), dtype, values, np.empty(count, np.float32), starts)
 
@@ -106,7 +106,7 @@ class IntegerMatrix:
         part = part if 1 in part.stride() else part.contiguous()
         (rows, columns), (down, across) = part.shape, part.stride()
         flat = part.as_strided([(rows - 1) * down + (columns - 1) * across + 1], [1]).numpy()
-        tile = _aligned((self._block_length * LANES,), np.float32)
+        tile = aligned((self._block_length * LANES,), np.float32)
         arrays = self.values, self.scales, self.starts
         pack(flat, (rows, columns), (down, across), (panel, block), *arrays, tile, processor.has_vnni())
 
@@ -119,7 +119,7 @@ def matmul(x: Tensor, weight: IntegerMatrix) -> Tensor:
     return IntegerMatrix.of(x, weight.dtype).matmul(weight)
 
 
-def _aligned(shape: tuple[int, ...], kind: type[np.int32 | np.float32]) -> NDArray[Any]:
+def aligned(shape: tuple[int, ...], kind: type[np.int32 | np.float32]) -> NDArray[Any]:
     """A vector that straddles two cache lines takes two loads."""
     whole = np.empty(math.prod(shape) + _CACHE_LINE // 4, kind)
     start = -whole.ctypes.data % _CACHE_LINE // 4
