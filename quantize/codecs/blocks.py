@@ -43,7 +43,7 @@ class Panel(NamedTuple):
     columns: slice
     targets: Floats
     feedback: Floats
-    earlier: Floats | None  # their errors, if they have been rounded before
+    losses: Floats | None = None  # of each row, if the columns have been rounded before
 
 
 class Sweep(NamedTuple):
@@ -60,13 +60,15 @@ class Sweep(NamedTuple):
 
     def settle(self, panel: Panel, errors: Floats) -> NDArray[np.bool_]:
         """Takes the panel's new errors, in the rows where they lower the loss, and gives those rows."""
-        is_better = np.ones(errors.shape[1], bool)
-        if panel.earlier is not None:
-            shift, costs = panel.targets - self.weights[panel.columns], self.costs[panel.columns]
-            new, old = (costs @ np.square(shift + panel.feedback @ e) for e in (errors, panel.earlier))
-            errors = np.where(is_better := new < old, errors, panel.earlier)
-        self.errors[panel.columns] = errors
-        return is_better
+        from ggufkit.quantize.codecs.kernels.panels import keep_better  # imports Numba
+
+        columns, targets, feedback, losses = panel
+        if losses is None:
+            self.errors[columns] = errors
+            return np.ones(errors.shape[1], bool)
+        problem, gains = (self.weights[columns], targets, feedback, self.costs[columns]), losses.copy()
+        keep_better(*problem, np.ascontiguousarray(errors, np.float32), self.errors[columns], gains)
+        return gains > 0
 
 
 class Blocks(ABC):

@@ -1,8 +1,7 @@
 """GPTQ on rows that do not affect each other, and the coordinate descent that follows it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
@@ -18,12 +17,15 @@ _SPAN = 8 * _PANEL  # a GPU multiplies only beyond it, since a round trip for ea
 
 @dataclass(frozen=True)
 class _Ldl:
-    """A panel's loss is Σ costs × (feedback · its errors + from_others · what the others couple into it)²."""
+    """A panel's loss is Σ costs × (feedback · its errors + from_others · what the others couple into it)².
+
+    Without `from_others`, that comes in as it is.
+    """
 
     columns: slice
     feedback: Floats
     costs: Floats
-    from_others: Floats
+    from_others: Floats | None = None
 
     def in_runs(self, length: int) -> "_Ldl":
         """Columns that are rounded together pass no errors to each other.
@@ -37,13 +39,25 @@ class _Ldl:
         within = self.feedback[runs[:, :, None], runs[:, None, :]]
         costs = np.einsum("oi,oij->oj", self.costs[runs], np.square(within)).reshape(-1)
         inverses = np.asarray(np.linalg.inv(within), np.float32)
+        from_others = np.eye(size, dtype=np.float32) if self.from_others is None else self.from_others
         feedback, from_others = (
-            (inverses @ x[runs]).reshape(size, size) for x in (self.feedback, self.from_others)
+            (inverses @ x[runs]).reshape(size, size) for x in (self.feedback, from_others)
         )
         return _Ldl(self.columns, feedback, costs, from_others)
 
-    def panel(self, weights: Floats, coupled: Floats, earlier: Floats | None = None) -> Panel:
-        return Panel(self.columns, weights[self.columns] + self.from_others @ coupled, self.feedback, earlier)
+    def panel(self, weights: Floats, coupled: Floats) -> Panel:
+        shifts = coupled if self.from_others is None else self.from_others @ coupled
+        return Panel(self.columns, weights[self.columns] + shifts, self.feedback)
+
+    def panel_again(self, weights: Floats, errors: Floats, coupled: Floats) -> Panel:
+        """Here the panel's own errors are among those that are `coupled` into it."""
+        from ggufkit.quantize.codecs.kernels.panels import aim_again  # imports Numba
+
+        assert self.from_others is not None
+        targets, losses = np.empty_like(coupled), np.empty(coupled.shape[1], np.float32)
+        own = weights[self.columns], errors[self.columns]
+        aim_again(*own, coupled, self.from_others, self.feedback, self.costs, targets, losses)
+        return Panel(self.columns, targets, self.feedback, losses)
 
 
 class Gptq:
@@ -68,25 +82,21 @@ class Gptq:
             by_column(rows)[order],
         )
         errors = np.empty_like(weights)
-
-        def panels() -> Iterator[Panel]:
-            for ldl, coupled in _coupled(self._first, self._factor.feedback_mirror, errors, is_first=True):
-                yield ldl.panel(weights, coupled())
-
-        blocks.round_with_feedback(Sweep(order, costs, weights, errors, panels()))
+        each = _coupled(self._first, self._factor.feedback_mirror, errors, is_first=True)
+        panels = (ldl.panel(weights, coupled) for ldl, coupled in each)
+        blocks.round_with_feedback(Sweep(order, costs, weights, errors, panels))
         return blocks
 
     def refine(self, blocks: Blocks, rows: Floats) -> None:
-        """One sweep, which rounds each panel again with all the others fixed. No row's loss rises."""
+        """One sweep, which rounds each panel again with all the others fixed.
+
+        No row's loss rises, but for the cross terms within a codebook's run, which its search leaves out.
+        """
         order, rows = self._factor.order, self._storable(rows)
         weights, errors = by_column(rows)[order], by_column(rows - blocks.values(len(rows)))[order]
-
-        def panels() -> Iterator[Panel]:
-            for ldl, coupled in _coupled(self._again, self._factor.hessian_mirror, errors, is_first=False):
-                earlier, errors[ldl.columns] = errors[ldl.columns].copy(), 0
-                yield ldl.panel(weights, coupled(), earlier)
-
-        blocks.round_with_feedback(Sweep(order, _costs(self._again), weights, errors, panels()))
+        each = _coupled(self._again, self._factor.hessian_mirror, errors, is_first=False)
+        panels = (ldl.panel_again(weights, errors, coupled) for ldl, coupled in each)
+        blocks.round_with_feedback(Sweep(order, _costs(self._again), weights, errors, panels))
 
     def _storable(self, rows: Floats) -> Floats:
         return np.ascontiguousarray(rows.clip(-self._codec.max_magnitude, self._codec.max_magnitude))
@@ -94,7 +104,7 @@ class Gptq:
 
 def _coupled(
     panels: list[_Ldl], coupling: Mirror, errors: Floats, is_first: bool
-) -> Iterator[tuple[_Ldl, Callable[[], Floats]]]:
+) -> Iterator[tuple[_Ldl, Floats]]:
     """Each panel, with its rows of coupling · errors. At first, only the columns after it have errors."""
     width, mirror = len(errors), Mirror(errors, coupling.device)
     length = width if coupling.device is CPU else _SPAN
@@ -110,7 +120,7 @@ def _coupled(
         others = [side for side in sides if side.start < side.stop]
         beyond = coupling.times(mirror, span, others) if others else None
         for ldl in (ldl for ldl in panels if span.start <= ldl.columns.start < stop):
-            yield ldl, partial(product, ldl.columns, span, beyond)
+            yield ldl, product(ldl.columns, span, beyond)
         mirror.changed(span)
 
 
@@ -119,8 +129,7 @@ def _costs(panels: list[_Ldl]) -> Floats:
 
 
 def _given_earlier(factor: Factor, panel: slice) -> _Ldl:
-    costs = factor.costs[panel]
-    return _Ldl(panel, factor.feedback[panel, panel].copy(), costs, np.eye(len(costs), dtype=np.float32))
+    return _Ldl(panel, factor.feedback[panel, panel].copy(), factor.costs[panel])
 
 
 def _given_others(hessian: Floats, panel: slice) -> _Ldl:

@@ -83,16 +83,20 @@ def feed_back(
     columns: tuple[int, int],
     done: tuple[int, int],
 ) -> None:
-    """Add shares of the errors of the columns `done` to the targets of `columns`, which start the tiles."""
+    """Add shares of the errors of the columns `done` to the targets of `columns`, which start the tiles.
+
+    The tiles must have room for whole fours of columns.
+    """
+    last = len(feedback) - 1
     for column in range(columns[0], columns[1], 4):  # four sums at once hide each one's latency
         at = (column - columns[0]) * LANES
         a, b = load(given, at), load(given, at + LANES)
         c, d = load(given, at + 2 * LANES), load(given, at + 3 * LANES)
         to_a, to_b, to_c, to_d = (
             feedback[column],
-            feedback[column + 1],
-            feedback[column + 2],
-            feedback[column + 3],
+            feedback[min(column + 1, last)],
+            feedback[min(column + 2, last)],
+            feedback[min(column + 3, last)],
         )
         for index in range(done[0], done[1]):
             error, other = load(errors, index * LANES), np.uintp(index)

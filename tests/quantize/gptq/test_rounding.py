@@ -7,9 +7,11 @@ import pytest
 import torch
 from gguf import quants
 
+from ggufkit.coreml.palette import PaletteCodec
 from ggufkit.format.model import TensorInfo, TensorType
 from ggufkit.quantize.codecs.encoding import encode_rows
 from ggufkit.quantize.codecs.registry import BLOCK_CODECS
+from ggufkit.quantize.gptq.columns import Gptq
 from ggufkit.quantize.gptq.factors import Grouping, factorise_columns, factorise_rows
 from ggufkit.quantize.gptq.outer_products import OuterProducts
 from ggufkit.quantize.gptq.rounding import round_matrix
@@ -65,6 +67,24 @@ def test_coordinate_descent_lowers_the_error_further(kind, monkeypatch):
     refined = loss(rounded(kind, inputs))
     monkeypatch.setattr("ggufkit.quantize.gptq.rounding._SWEEPS", 0)
     assert refined < 0.98 * loss(rounded(kind, inputs))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("codec", "width"),
+    [(BLOCK_CODECS[TensorType.Q2_K], 512), (PaletteCodec.of(2), 259)],
+    ids=["Q2_K", "a last panel of three columns"],
+)
+def test_a_sweep_raises_the_loss_of_no_row(codec, width):
+    inputs, weights = related(8000, width, 1), WEIGHTS[:, :width].copy()
+    columns = factorise_columns(inputs.T @ inputs, len(inputs), Grouping.of(codec))
+    gptq = Gptq(codec.for_matrix(weights, None), columns)
+    blocks, losses = gptq.round(weights), []
+    for _ in range(3):
+        errors = (weights - blocks.values(ROWS))[:, columns.order].astype(np.float64)
+        losses.append((errors @ columns.hessian * errors).sum(axis=1))
+        gptq.refine(blocks, weights)
+    assert (np.diff(losses, axis=0) <= 1e-4 * losses[0]).all() and losses[-1].sum() < 0.99 * losses[0].sum()
 
 
 @pytest.mark.slow
