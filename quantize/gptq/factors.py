@@ -71,15 +71,15 @@ class Factor:
 
     def solve(self, rows: Floats) -> Floats:
         """rows · H⁻¹, in the columns' own order."""
-        solved = self.device.retrying(partial(self._solve, rows[:, self.order]))
-        return np.asarray(solved[:, np.argsort(self.order)])
+        return self.device.retrying(partial(self._solve, rows))
 
     def _solve(self, rows: Floats) -> Floats:
         upper = self.feedback_mirror.rows()
-        x, costs = (self.device.upload(torch.from_numpy(values)) for values in (rows, self.costs))
-        x = torch.linalg.solve_triangular(upper, x, upper=True, left=False, unitriangular=True)
+        given = rows, self.costs, self.order, np.argsort(self.order)
+        x, costs, order, places = (self.device.upload(torch.from_numpy(values)) for values in given)
+        x = torch.linalg.solve_triangular(upper, x[:, order], upper=True, left=False, unitriangular=True)
         x = torch.linalg.solve_triangular(upper.T, x / costs, upper=False, left=False, unitriangular=True)
-        return np.asarray(x.cpu().numpy())
+        return self.device.download(x[:, places])
 
 
 def _rising_order(diagonal: Floats, grouping: Grouping) -> np.ndarray:
@@ -119,9 +119,10 @@ def factorise(hessian: Floats, damping: float, grouping: Grouping, device: Devic
     matrix, whole, has_failed = device.retrying(partial(cholesky, hessian, order, spread))
     if has_failed or not np.isfinite(matrix.diagonal()).all():
         return no_feedback(diagonal)
-    matrix *= spread
-    roots = matrix.diagonal().copy()
-    matrix /= roots[:, None]
+    roots = matrix.diagonal() * spread
+    torch.from_numpy(matrix).mul_(torch.from_numpy(spread)).div_(
+        torch.from_numpy(roots)[:, None]
+    )  # on all cores
     costs = roots * roots
     # A row has a scale of its own, and a column shares one with its group.
     loss = np.sum if grouping == UNGROUPED else rounding_loss
@@ -153,6 +154,6 @@ def _cholesky_on(
     matrix = gpu.upload(torch.from_numpy(hessian)).index_select(0, places).index_select(1, places)
     matrix.div_(sizes).div_(sizes[:, None]).diagonal().fill_(1)
     relative = sizes / sizes.max()
-    whole = (matrix * relative).mul_(relative[:, None]).cpu()
+    whole = gpu.download((matrix * relative).mul_(relative[:, None]))
     lower, failure = torch.linalg.cholesky_ex(matrix)
-    return lower.T.contiguous().cpu().numpy(), whole.numpy(), bool(failure)
+    return gpu.download(lower.T.contiguous()), whole, bool(failure)

@@ -58,11 +58,11 @@ class LayerInputs:
     ) -> None:
         self._network, self._machine, self._pool, self._activations = network, machine, pool, activations
         self._batches = make_batches(network, machine.group.share(chunks), machine)
-        self.weights = Weights(network, machine.device, bits)  # the quantized model's
         self._weights = {
-            _REFERENCE: Weights(network, machine.device, bits),
-            _QUANTIZED: self.weights,
+            model: Weights(network, machine.device, bits, threads=machine.ahead)
+            for model in (_REFERENCE, _QUANTIZED)
         }
+        self.weights = self._weights[_QUANTIZED]
         self._reference_has_advanced = False
         self._has_last_input = False  # of a residual step, from which the quantized model can finish it
 

@@ -39,10 +39,13 @@ class OuterProducts:
 
     def total(self) -> Floats:
         self._flush()
-        total, side = self._sum.cpu(), self._device.tile
+        return self._device.retrying(self._whole)
+
+    def _whole(self) -> Floats:
+        total, side = self._sum, self._device.tile
         for start in range(0, len(total) * self._is_symmetric, side):
             total[:start, start : start + side] = total[start : start + side, :start].T
-        return total.numpy()
+        return self._device.download(total)
 
     def offload(self) -> None:
         self._sum = self._sum.cpu()

@@ -213,7 +213,7 @@ class _Gptq:
 
         def output_error() -> Floats:
             x, weight = (device.upload(torch.from_numpy(matrix)) for matrix in (weights, error.T))
-            return device.matmul(x, weight).cpu().numpy()
+            return device.download(device.matmul(x, weight))
 
         missing = error[rows] if statistics.error_is_output else device.retrying(output_error)
         pieces = np.array_split(missing, self.machine.threads if columns.device is CPU else 1)

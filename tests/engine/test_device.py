@@ -203,6 +203,26 @@ def test_the_next_layer_is_read_meanwhile_and_nothing_twice(gguf, tiny_gguf, ins
     assert dict(loads)["blk.1.attn_q.weight"] and dict(loads)["blk.1.ffn_down.weight"]
 
 
+def test_all_threads_decode_a_matrix_for_a_gpu(gguf, tiny_gguf, insert_gpu, monkeypatch):
+    file, threads, decode = ggufkit.quantize_model(tiny_gguf, "Q4_0", "q.gguf").path, set(), weights.decode
+    both = threading.Barrier(2, timeout=60)
+
+    def in_pairs(*stored):
+        threads.add(both.wait())
+        return decode(*stored)
+
+    insert_gpu()
+    model, name = read_model(file), "blk.0.ffn_up.weight"
+    monkeypatch.setattr(weights, "_PIECE_WEIGHTS", 1 << 14)
+    monkeypatch.setattr(weights, "decode", in_pairs)
+    matrix = weights.Weights(network_of(model), open_device("auto", Reporter()), threads=2).matrix(name)
+    tensor = model.tensors[name]
+    assert len(threads) == 2
+    np.testing.assert_array_equal(
+        matrix.cpu(), quants.dequantize(tensor.read(0, tensor.row_count), tensor.type)
+    )
+
+
 def test_evaluation_on_a_gpu(tiny_gguf, tmp_path, insert_gpu):
     file, gpu = ggufkit.quantize_model(tiny_gguf, "Q4_0", tmp_path).path, insert_gpu()
     on_gpu, on_cpu = (

@@ -169,7 +169,9 @@ class Backward:
         self._network, self._machine, self._pool, self._store = network, machine, pool, store
         self._batches = make_batches(network, machine.group.share(chunks), machine)
         self._activations = ActivationStore(store, machine.device, machine.group)
-        self._weights = Weights(network, machine.device, machine.device.calibration_bits)
+        self._weights = Weights(
+            network, machine.device, machine.device.calibration_bits, threads=machine.ahead
+        )
         self._is_pooled = network.model.purpose in (*POOLED, "projector")
 
     @property
@@ -202,7 +204,7 @@ class Backward:
 
     def _head(self) -> Iterator[list[Gradient]]:
         hparams, device, is_pooled = self._network.hparams, self._machine.device, self._is_pooled
-        weights = Weights(self._network, device, bits=16)
+        weights = Weights(self._network, device, bits=16, threads=self._machine.ahead)
         at_once = 1 << 30 if is_pooled else logits_at_once(hparams) // hparams.vocab_size
 
         def jobs() -> Iterator[_HeadJob]:

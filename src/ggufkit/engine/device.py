@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ggufkit.engine import cpu, processor
 from ggufkit.engine.integers import Matrix
+from ggufkit.format.model import Floats
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.threads import Job, Result, in_order
@@ -92,6 +93,12 @@ class Device:
 
     def upload(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.place)
+
+    def download(self, tensor: Tensor) -> Floats:
+        """A large one of float32. numpy asks for huge pages, which are far cheaper to fill than torch's."""
+        if tensor.is_cpu:
+            return tensor.numpy()
+        return torch.from_numpy(np.empty(tensor.shape, np.float32)).copy_(tensor).numpy()
 
     def keeps(self, kind: Resident) -> bool:
         return False

@@ -12,7 +12,7 @@ from ggufkit.engine.integers import IntegerMatrix, Matrix
 
 @dataclass(frozen=True)
 class LowPrecision:
-    """A matrix in int8, with a scale for each row or each block of it, or else in float32.
+    """A matrix in int8, with a scale for each row or each block of it, or else in floats.
 
     Rounding a row of n values to int8 adds at most n / 190,000 of noise to its energy, which is far below
     the sampling noise of a calibration text.
@@ -27,7 +27,7 @@ class LowPrecision:
         if isinstance(matrix, IntegerMatrix) or device.matrix_type(matrix.numel(), 8) == torch.int8:
             return cls(_packed(matrix), None, device)
         if not device.has_int8:
-            return cls(matrix.float(), None, device)
+            return cls(matrix.to(device.low_precision), None, device)
         peaks = torch.maximum(matrix.amax(dim=1), -matrix.amin(dim=1)).float().clamp_(min=1e-30)
         return cls((matrix * (127 / peaks[:, None])).round_().to(torch.int8), peaks / 127, device)
 

@@ -57,7 +57,7 @@ class Runner:
     def __init__(self, network: Network, machine: Machine, bits: Bits = 32) -> None:
         self._network = network
         self._machine = machine
-        self._weights = Weights(network, machine.device, bits, machine.weight_room)
+        self._weights = Weights(network, machine.device, bits, machine.weight_room, machine.ahead)
 
     def final_states(
         self,

@@ -3,11 +3,13 @@
 import math
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
+from ggufkit.engine.cpu import all_threads
 from ggufkit.engine.device import CPU, Bits, Device, Resident
 from ggufkit.engine.integers import IntegerMatrix, Matrix
 from ggufkit.engine.low_precision import LowPrecision
@@ -23,18 +25,26 @@ Key = tuple[str, int | None]  # a matrix, or one expert of a stack
 Made = TypeVar("Made")
 
 
-def load(tensor: Tensor, kind: torch.dtype = torch.float32) -> torch.Tensor:
+def load(tensor: Tensor, kind: torch.dtype = torch.float32, threads: int = 1) -> torch.Tensor:
     """Into main memory, as [rows, row length]."""
     # numpy asks for huge pages, which makes filling a large array several times cheaper.
     whole = torch.from_numpy(np.empty((tensor.row_count, tensor.row_length * kind.itemsize), np.uint8))
     whole = whole.view(kind)
-    for start, stop in tensor.row_ranges(_PIECE_WEIGHTS):
-        stored = tensor.read(start, stop)
+
+    def fill(rows: tuple[int, int]) -> None:
+        stored, part = tensor.read(*rows), whole[slice(*rows)]
         if tensor.type in _TORCH_TYPES:  # torch widens with vector instructions, and numpy does not
             stored = np.require(stored, requirements=("C", "W"))
-            whole[start:stop] = torch.from_numpy(stored).view(_TORCH_TYPES[tensor.type])
+            part.copy_(torch.from_numpy(stored).view(_TORCH_TYPES[tensor.type]))
         else:
-            whole[start:stop] = torch.from_numpy(decode(stored, tensor.type))
+            part.copy_(torch.from_numpy(decode(stored, tensor.type)))
+
+    pieces = list(tensor.row_ranges(_PIECE_WEIGHTS))
+    if min(threads, len(pieces)) == 1:
+        list(map(fill, pieces))
+    else:
+        with all_threads(1), ThreadPoolExecutor(threads) as pool:
+            list(pool.map(fill, pieces))
     return whole
 
 
@@ -52,10 +62,14 @@ class Weights:
 
     Everything is float32, unless fewer `bits` let matrices take a faster type. Those that
     are not on a GPU take at most `room` bytes, and any more are read again for each use.
+    Beside a GPU the CPU's `threads` are idle, so they all read and decode.
     """
 
-    def __init__(self, network: Network, device: Device, bits: Bits = 32, room: float = math.inf) -> None:
+    def __init__(
+        self, network: Network, device: Device, bits: Bits = 32, room: float = math.inf, threads: int = 1
+    ) -> None:
         self.device = device
+        self._readers = 1 if device is CPU else threads
         self._network = network
         self._tensors = dict(network.model.tensors)
         self._bits: Bits = bits
@@ -192,7 +206,7 @@ class Weights:
     def _read(self, tensor: Tensor, expert: int | None) -> Matrix:
         part = _part(tensor, expert)
         kind = self.device.matrix_type(part.weight_count, self._bits)
-        return load(part, kind) if kind.is_floating_point else _load_integers(part, kind)
+        return load(part, kind, self._readers) if kind.is_floating_point else _load_integers(part, kind)
 
     def _uploaded(self, matrix: Matrix) -> Matrix:
         return self.device.upload(matrix) if isinstance(matrix, torch.Tensor) else matrix
