@@ -161,7 +161,7 @@ def llama_8b_checkpoint(folder, layers, hidden_size=4096, intermediate_size=1433
     sizes = {"hidden_size": hidden_size, "intermediate_size": intermediate_size, "vocab_size": vocab_size}
     heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
     torch.set_default_dtype(torch.bfloat16)
-    torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")  # which would take minutes
+    torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")  # the CPU takes minutes
     save_checkpoint(Path(folder), dtype="bfloat16", num_hidden_layers=int(layers), **sizes, **heads)
 
 
