@@ -34,6 +34,26 @@ def load_at(builder: Any, start: Any, offset: Any, kind: Any) -> Any:
     return builder.load(_at(builder, start, offset, kind), align=4, typ=kind)
 
 
+def emit_prefetch(builder: Any, start: Any, offset: int, cache: int) -> None:
+    """Into the L1 or the L2 cache. It does no harm beyond an array's end."""
+    place = _at(builder, start, offset, ir.IntType(8))
+    kind = ir.FunctionType(ir.VoidType(), [place.type, _INT, _INT, _INT])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [place, _INT(0), _INT(4 - cache), _INT(1)])  # to read, the locality, and data
+
+
+def _type_prefetch(typing: Any, array: Any, index: Any) -> Any:
+    """Starts to fetch what is at flat position `index` into the L2 cache."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        emit_prefetch(builder, start_of(context, builder, signature, values, 0), 0, cache=2)
+
+    return types.void(array, types.intp), generate
+
+
+prefetch = intrinsic(_type_prefetch)
+
+
 def _dot_pairs(context: Any, builder: Any, a: Any, b: Any, in_int8: bool) -> Any:
     """vpmaddwd, or vpmaddubsw, whose first side is unsigned.
 

@@ -9,14 +9,17 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from ggufkit.engine.kernels.instructions import load_at, start_of
+from ggufkit.engine.kernels.instructions import emit_prefetch, load_at, prefetch
 from ggufkit.format.model import Floats
 from ggufkit.simd import LANES
 from ggufkit.simd.jit import helper, kernel
-from ggufkit.simd.lanes import Lanes, lanes_type, load, shuffled, splat, store
+from ggufkit.simd.lanes import load, shuffled, splat, store
+from ggufkit.simd.registers import Vector
 
-_ROWS = 8  # of the left side, against two panels of the right: sixteen sums hide an instruction's latency
-_CACHED_BYTES = 512 << 10  # of the right side's panels, which stay in the L2 cache while the left's pass
+# Rows of the left side, against panels of the right. Loads limit the speed, so the sums fill the registers.
+_ROWS, _PANELS = 8, 3
+_CACHED_BYTES = 400 << 10  # of the right side's panels, which stay in the L2 cache while the left's pass
+_NEAR, _FAR = 8 * LANES, 128 * LANES  # words ahead that are fetched into the L1 and the L2 cache
 _INT = ir.IntType(32)
 _WORDS, _FLOATS = ir.VectorType(_INT, LANES), ir.VectorType(ir.FloatType(), LANES)
 
@@ -39,74 +42,98 @@ def _add_products(context: Any, builder: Any, total: Any, a: Any, b: Any, in_int
     return total
 
 
-def _dot_rows(in_int8: bool) -> Any:
-    """A function that gives the dot products of eight rows with two panels, the second `step` tiles on."""
-    unrolled = 4 if in_int8 else 1  # a tile's words are a multiple of four, but int16 would get slower
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        left, right, starts = (start_of(context, builder, signature, values, at) for at in (0, 2, 4))
-        words, step = values[6], builder.mul(values[7], cgutils.intp_t(LANES))
-        first = [load_at(builder, starts, at, _WORDS) if in_int8 else _WORDS(None) for at in (0, step)]
-        sums = [[cgutils.alloca_once_value(builder, start) for start in first] for _ in range(_ROWS)]
-
-        def add_word(offset: Any) -> None:
-            ours, theirs = builder.gep(left, [offset]), builder.gep(right, [offset])
-            panels = [load_at(builder, theirs, at, _WORDS) for at in (0, builder.mul(step, words))]
+def _dot_rows(
+    context: Any, builder: Any, left: Any, rights: list[Any], starts: list[Any], words: Any, in_int8: bool
+) -> list[list[Any]]:
+    """Emits the sums [row][panel] over one tile of each side."""
+    sums = [[cgutils.alloca_once_value(builder, start) for start in starts] for _ in range(_ROWS)]
+    unrolled = 2 if in_int8 else 1  # or else LLVM splits each vpdpwssd into two instructions
+    with cgutils.for_range(builder, builder.udiv(words, cgutils.intp_t(unrolled))) as loop:
+        offset = builder.mul(loop.index, cgutils.intp_t(unrolled * LANES))
+        ours, *theirs = (builder.gep(side, [offset]) for side in (left, *rights))
+        emit_prefetch(builder, ours, _FAR, cache=2)
+        for at in range(0, unrolled * LANES, LANES):
+            for side in (ours, *theirs):
+                emit_prefetch(builder, side, at + _NEAR, cache=1)
+            panels = [load_at(builder, side, at, _WORDS) for side in theirs]
             for row in range(_ROWS):
-                word = builder.insert_element(_WORDS(None), load_at(builder, ours, row, _INT), _INT(0))
+                word = builder.insert_element(_WORDS(None), load_at(builder, ours, at + row, _INT), _INT(0))
                 word = shuffled(builder, word, word, [0] * LANES)
                 for total, panel in zip(sums[row], panels, strict=True):
                     added = _add_products(context, builder, builder.load(total), word, panel, in_int8)
                     builder.store(added, total)
+    return [[builder.load(total) for total in row] for row in sums]
 
-        with cgutils.for_range(builder, builder.udiv(words, cgutils.intp_t(unrolled))) as loop:
-            offset = builder.mul(loop.index, cgutils.intp_t(unrolled * LANES))
-            for index in range(unrolled):
-                add_word(builder.add(offset, cgutils.intp_t(index * LANES)))
-        floats = [builder.sitofp(builder.load(total), _FLOATS) for pair in sums for total in pair]
-        return context.make_tuple(builder, signature.return_type, floats)
+
+def _add_rows(in_int8: bool) -> Any:
+    """A function that adds to `sums` the scaled products of some rows of a tile with several other tiles."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        left, left_scales, right, right_scales, starts, sums = (
+            context.make_array(kind)(context, builder, value).data
+            for kind, value in zip(signature.args[:6], values, strict=False)
+        )
+        (words, row, tile), others = values[6:9], cgutils.unpack_tuple(builder, values[9])
+
+        def at(start: Any, index: Any, size: Any = 1) -> Any:
+            size = cgutils.intp_t(size) if isinstance(size, int) else size
+            return builder.gep(start, [builder.mul(builder.mul(index, size), cgutils.intp_t(LANES))])
+
+        first = [load_at(builder, at(starts, n), 0, _WORDS) if in_int8 else _WORDS(None) for n in others]
+        ours, theirs = builder.gep(at(left, tile, words), [row]), [at(right, n, words) for n in others]
+        products = _dot_rows(context, builder, ours, theirs, first, words, in_int8)
+        scales = [Vector.load(builder, at(right_scales, n), 0, LANES) for n in others]
+        row_scales, sums = builder.gep(at(left_scales, tile), [row]), at(sums, row, _PANELS)
+        for index, panel in np.ndindex(_ROWS, _PANELS):
+            product = Vector(builder, builder.sitofp(products[index][panel], _FLOATS)) * scales[panel]
+            product *= Vector.repeat(builder, row_scales, index, LANES)
+            place = (index * _PANELS + panel) * LANES
+            (product + Vector.load(builder, sums, place, LANES)).store(sums, place)
 
     def typer(
-        typing: Any, left: Any, a: Any, right: Any, b: Any, starts: Any, c: Any, words: Any, step: Any
+        typing: Any,
+        left: Any,
+        left_scales: Any,
+        right: Any,
+        right_scales: Any,
+        starts: Any,
+        sums: Any,
+        words: Any,
+        row: Any,
+        tile: Any,
+        others: Any,
     ) -> Any:
-        index = types.intp
-        result = types.UniTuple(lanes_type, 2 * _ROWS)
-        return result(left, index, right, index, starts, index, index, index), generate
+        arrays, index = (left, left_scales, right, right_scales, starts, sums), types.intp
+        return types.void(*arrays, index, index, index, types.UniTuple(index, _PANELS)), generate
 
     return intrinsic(typer)
 
 
-_dot_int16, _dot_int8 = _dot_rows(False), _dot_rows(True)
-
-
-_Side = tuple[NDArray[np.int32], Floats, int]  # the values, their scales and a panel
+_add_int16, _add_int8 = _add_rows(False), _add_rows(True)
 
 
 @helper
-def _add_rows(
-    sums: tuple[Lanes, ...], row_scales: Floats, row: int, first: Lanes, second: Lanes, pair: Floats
+def _multiply_panel(
+    left: NDArray[np.int32],
+    left_scales: Floats,
+    right: NDArray[np.int32],
+    right_scales: Floats,
+    starts: NDArray[np.int32],
+    sums: Floats,
+    panel: int,
+    others: tuple[int, int, int],
 ) -> None:
-    for index in range(_ROWS):
-        at, scale = 2 * index * LANES, row_scales[np.uintp(row + index)]
-        store(pair, at, sums[2 * index] * first * scale + load(pair, at))
-        store(pair, at + LANES, sums[2 * index + 1] * second * scale + load(pair, at + LANES))
-
-
-@helper
-def _multiply_pair(ours: _Side, theirs: _Side, starts: NDArray[np.int32], step: int, pair: Floats) -> None:
-    """A panel times two others. In the kernel itself, each tuple of arrays would count their references."""
-    (left, left_scales, panel), (right, right_scales, other) = ours, theirs
-    blocks, _, words, _ = left.shape
-    size = words * LANES
-    for at in range(0, len(pair), LANES):
-        store(pair, at, splat(0.0))
+    """In the kernel itself, a tuple of arrays would count their references."""
+    (blocks, _, words, _), arrays = left.shape, (left, left_scales, right, right_scales, starts, sums)
+    for at in range(0, len(sums), LANES):
+        store(sums, at, splat(0.0))
     for block in range(blocks):
-        a, b = panel * blocks + block, other * blocks + block
+        tiles = others[0] * blocks + block, others[1] * blocks + block, others[2] * blocks + block
         for row in range(0, LANES, _ROWS):  # the second half finds its tiles in the L1 cache
-            sides = left, a * size + row, right, b * size, starts, b * LANES, words, step
-            sums = _dot_int8(*sides) if len(starts) else _dot_int16(*sides)
-            scales = load(right_scales, b * LANES), load(right_scales, (b + step) * LANES)
-            _add_rows(sums, left_scales, a * LANES + row, *scales, pair[2 * row * LANES :])
+            if len(starts):
+                _add_int8(*arrays, words, row, panel * blocks + block, tiles)
+            else:
+                _add_int16(*arrays, words, row, panel * blocks + block, tiles)
 
 
 @kernel
@@ -122,16 +149,20 @@ def multiply(
 ) -> None:
     """Fills the columns of `out` that the right side's panels from `first` to `stop` give."""
     blocks, panels, words, _ = left.shape
-    memory = np.empty((2 * LANES + 1) * LANES, np.float32)
-    pair = memory[-np.intp(memory.ctypes.data) // 4 % LANES :][: 2 * LANES * LANES]  # aligned to a cache line
-    group = 2 * max(1, _CACHED_BYTES // (8 * words * LANES * blocks))
+    memory = np.empty((_PANELS * LANES + 1) * LANES, np.float32)
+    padding = -np.intp(memory.ctypes.data) // 4 % LANES  # up to a cache line
+    sums = memory[padding : padding + _PANELS * LANES * LANES]
+    group = _PANELS * max(1, _CACHED_BYTES // (4 * _PANELS * words * LANES * blocks))
     for start in range(first, stop, group):
         for panel in range(panels):
-            for other in range(start, min(start + group, stop), 2):
-                is_pair = other + 1 < stop  # the last of an odd count is taken twice
-                ours, theirs = (left, left_scales, panel), (right, right_scales, other)
-                _multiply_pair(ours, theirs, starts, is_pair * blocks, pair)
+            corner = panel * LANES * out.shape[1]
+            for other in range(start, min(start + group, stop), _PANELS):
+                others = other, min(other + 1, stop - 1), min(other + 2, stop - 1)  # the last may be repeated
                 for row in range(LANES):
-                    at = (panel * LANES + row) * out.shape[1] + other * LANES
-                    store(out, at, load(pair, 2 * row * LANES))
-                    store(out, at + is_pair * LANES, load(pair, (2 * row + 1) * LANES))
+                    for each in others:
+                        prefetch(out, corner + row * out.shape[1] + each * LANES)
+                _multiply_panel(left, left_scales, right, right_scales, starts, sums, panel, others)
+                for row in range(LANES):
+                    for index, each in enumerate(others):
+                        place = corner + row * out.shape[1] + each * LANES
+                        store(out, place, load(sums, (row * _PANELS + index) * LANES))
