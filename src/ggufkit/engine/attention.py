@@ -95,7 +95,7 @@ def attention(
 
 def _causal_on_cpu(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     """torch's CPU kernel skips later keys only in blocks of 512, so it would compute all of a usual chunk."""
-    parts = []
+    parts, k, v = [], k.contiguous(), v.contiguous()  # a head's strided rows would not stay in the cache
     for start in range(0, q.shape[2], _QUERIES_AT_ONCE):
         queries = q[:, :, start : start + _QUERIES_AT_ONCE]
         stop = start + queries.shape[2]
