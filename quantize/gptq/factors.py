@@ -120,9 +120,8 @@ def factorise(hessian: Floats, damping: float, grouping: Grouping, device: Devic
     if has_failed or not np.isfinite(matrix.diagonal()).all():
         return no_feedback(diagonal)
     roots = matrix.diagonal() * spread
-    torch.from_numpy(matrix).mul_(torch.from_numpy(spread)).div_(
-        torch.from_numpy(roots)[:, None]
-    )  # on all cores
+    # Unlike numpy, torch uses all cores.
+    torch.from_numpy(matrix).mul_(torch.from_numpy(spread)).div_(torch.from_numpy(roots)[:, None])
     costs = roots * roots
     # A row has a scale of its own, and a column shares one with its group.
     loss = np.sum if grouping == UNGROUPED else rounding_loss
