@@ -101,7 +101,7 @@ def backward_footprints(network: Network, chunks: Chunks, device: Device, hessia
         Footprint(head, copies * logits + batch, libraries=libraries),
         Footprint(
             max(embedding, *map(step_bytes, steps))
-            + component_bytes(network, chunks)
+            + component_bytes(network, chunks, device)
             + writing_footprint(model).fixed,
             max(job, factors * hessians),
             disk=disk + 2 * imatrix_bytes(network) + stored_component_bytes(network),

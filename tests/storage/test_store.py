@@ -172,7 +172,7 @@ def test_the_format_number_changes_with_the_layout_of_the_cache(gguf, tiny_gguf)
         re.sub(r"[\w.]+\.weight.*", "", key): f"{values.ndim}-d {values.dtype}"
         for key, values in read_cache(folder).items()
     }
-    assert cache.FORMAT == 6
+    assert cache.FORMAT == 7
     assert layout == {
         "sensitivity/columns/": "2-d float64",
         "sensitivity/rows/": "2-d float64",

@@ -52,7 +52,9 @@ def schedule_export(
             *gptq_footprints(network, data.chunks, device),
         ]
     elif options.calibration:
-        passes.append(forward_footprint(network, data.chunks, device, for_imatrix=True))
+        passes.append(
+            forward_footprint(network, data.chunks, device, device.calibration_bits, for_imatrix=True)
+        )
     passes += [
         replace(ENCODING, each_job=4 * ENCODING.each_job),
         Footprint(_COREMLTOOLS + _PACKAGE_COPIES * max(counts)),

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ggufkit.engine.batch import Tokens
 from ggufkit.engine.device import Device
+from ggufkit.engine.low_precision import LowPrecision
 from ggufkit.engine.network import Network, head_name
 from ggufkit.engine.runner import Addition
 from ggufkit.runtime.group import ALONE, Group
@@ -35,21 +36,39 @@ def _rank_for(width: int) -> int:
     return min(_RANK, width // _COLUMNS_PER_COMPONENT)
 
 
-class _Sample(NamedTuple):
-    """One batch's inputs. Any thread may make it."""
-
-    rows: Tensor  # all of about one length, so that no token decides the directions
+class _Sums(NamedTuple):
     squares: Tensor  # of each column, without the first tokens
     first: Tensor  # the sum of the sequences' first tokens, which are attention sinks
     firsts: Tensor  # how many those are
 
+
+class _Sample(NamedTuple):
+    """One batch's inputs. Any thread may make it, and leaves little to the one that takes them in order."""
+
+    rows: LowPrecision  # all of about one length, so that no token decides the directions
+    columns: LowPrecision  # their transpose
+    units: Tensor  # that those columns are in, or else rounding would lose the faint ones
+    sums: _Sums
+    tokens: int
+
     @classmethod
     def of(cls, x: Tensor, tokens: Tokens, device: Device) -> "_Sample":
-        is_first, rows = (tokens.unpad(tokens.positions) == 0).float()[:, None], x.square()
-        first, squares = device.matmul(is_first.T, x.T)[0], device.matmul(1 - is_first.T, rows.T)[0]
-        lengths = device.matmul(rows, _inverse_energies(squares)[None]).masked_fill_(is_first > 0, 0)
-        torch.mul(x, (lengths.mean() / lengths).sqrt().nan_to_num(0, 0), out=rows)  # copies cost the most
-        return cls(rows, squares, first, is_first.sum())
+        sequences, is_first = torch.split(x, list(tokens.counts)), tokens.unpad(tokens.positions) == 0
+        squares = reduce(torch.add, (device.column_squares(rows[1:]) for rows in sequences))
+        sums = _Sums(squares, torch.cat([rows[:1] for rows in sequences]).sum(0), is_first.sum())
+        units = _energies(squares).sqrt()
+        rows = x * _reciprocal(units)
+        lengths = torch.linalg.vector_norm(rows, dim=1).masked_fill_(is_first, 0)
+        rows.mul_((lengths.square().mean().sqrt() * _reciprocal(lengths))[:, None])
+        return cls(LowPrecision.of(rows, device), LowPrecision.of(rows.T, device), units, sums, len(x))
+
+    def along(self, directions: Tensor) -> Tensor:
+        """rows · directionsᵀ"""
+        return self.rows.matmul(LowPrecision.of(directions * self.units, self.rows.device))
+
+    def combined(self, shares: Tensor) -> Tensor:
+        """shares · rows"""
+        return LowPrecision.of(shares, self.rows.device).matmul(self.columns).mul_(self.units)
 
 
 class _Components:
@@ -57,7 +76,7 @@ class _Components:
 
     def __init__(self, device: Device, ranks: int) -> None:
         self._device, self._enough = device, ENOUGH_TOKENS // ranks
-        self._sums: _Sample | None = None  # whose rows stand for all rows so far
+        self._found: tuple[Tensor, _Sums] | None = None  # a few rows that stand for all so far
         self._tokens = 0
 
     @property
@@ -66,30 +85,35 @@ class _Components:
 
     def add(self, sample: _Sample) -> None:
         if not self.is_full:
-            self._sums = self._device.retrying(lambda: self._with(sample))
-            self._tokens += len(sample.rows)
+            self._found = self._device.retrying(lambda: self._with(sample))
+            self._tokens += sample.tokens
 
     def sketch(self) -> "_Sketch":
-        assert self._sums, "after a batch"
-        rows, squares, first, firsts = (part.cpu().double().numpy() for part in self._sums)
+        assert self._found, "after a batch"
+        parts = self._found[0], *self._found[1]
+        rows, squares, first, firsts = (part.cpu().double().numpy() for part in parts)
         return _Sketch(rows, squares, first, firsts, self._tokens)
 
-    def _with(self, sample: _Sample) -> _Sample:
-        device, parts = self._device, [sample.rows]
-        if earlier := self._sums:
-            parts = [earlier.rows, sample.rows]
-            sample = _Sample(sample.rows, *map(torch.add, earlier[1:], sample[1:]))
-        inverse, count = _inverse_energies(sample.squares), _rank_for(len(sample.squares)) + _SPARE
-        found = torch.cat([part[:count] for part in parts])[:count]
-        for _ in range(1 if earlier else _FIRST_ITERATIONS):
-            products = torch.cat(list(map(partial(device.matmul, weight=found * inverse), parts)))
-            basis = torch.split(device.orthonormal(products.nan_to_num(0, 0, 0)), list(map(len, parts)))
-            found = reduce(torch.add, (device.matmul(b.T, p.T) for b, p in zip(basis, parts, strict=True)))
-        return sample._replace(rows=found)
+    def _with(self, sample: _Sample) -> tuple[Tensor, _Sums]:
+        device, width = self._device, len(sample.units)
+        earlier, sums = sample.units.new_zeros(0, width), sample.sums
+        if self._found:
+            earlier, sums = self._found[0], _Sums(*map(torch.add, self._found[1], sums))
+        found, inverse = earlier, _reciprocal(_energies(sums.squares))
+        if missing := min(_rank_for(width) + _SPARE - len(earlier), sample.tokens):
+            first_rows = sample.combined(torch.eye(missing, sample.tokens, device=device.place))
+            found = torch.cat([earlier, first_rows])
+        for _ in range(1 if self._found else _FIRST_ITERATIONS):
+            directions = found * inverse
+            products = torch.cat([device.matmul(earlier, directions), sample.along(directions)])
+            shares = device.orthonormal(products.nan_to_num(0, 0, 0)).T
+            found = sample.combined(shares[:, len(earlier) :])
+            found += device.matmul(shares[:, : len(earlier)], earlier.T)
+        return found, sums
 
 
 class _Sketch(NamedTuple):
-    """A `_Sample` that stands for so many tokens, in main memory."""
+    """Rows that stand for so many tokens, with their `_Sums`, in main memory."""
 
     rows: np.ndarray
     squares: np.ndarray
@@ -117,8 +141,12 @@ class _Sketch(NamedTuple):
         return np.asarray(np.vstack([sink * scales * with_sink, strongest]) * trust**0.5, np.float16)
 
 
-def _inverse_energies(squares: Tensor) -> Tensor:
-    return (1 / (squares + _FAINT * squares.median())).nan_to_num(0, 0)
+def _energies(squares: Tensor) -> Tensor:
+    return squares + _FAINT * squares.median()
+
+
+def _reciprocal(x: Tensor) -> Tensor:
+    return (1 / x).nan_to_num(0, 0)
 
 
 class ComponentSums:

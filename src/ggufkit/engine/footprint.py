@@ -97,11 +97,12 @@ def imatrix_bytes(network: Network) -> int:
     return 16 * sum(t.row_length * network.experts(name) for name, t in network.layer_matrices.items())
 
 
-def component_bytes(network: Network, chunks: Chunks) -> int:
-    """Two copies of a batch's inputs in one step, with their principal components."""
-    tensors = network.model.tensors
+def component_bytes(network: Network, chunks: Chunks, device: Device) -> int:
+    """Two batches' inputs in one step, with their principal components. In int8 each is held twice."""
+    tensors, tokens = network.model.tensors, largest_batch(chunks)
     widths = (sum(tensors[group[0]].row_length for group in stage.groups) for stage in network.layer_stages)
-    return 2 * FLOAT * (largest_batch(chunks) + 2 * _COMPONENTS) * max(widths)
+    each = 2 if device.uses_our_kernels else FLOAT
+    return 2 * (each * tokens + 2 * FLOAT * _COMPONENTS) * max(widths)
 
 
 def stored_component_bytes(network: Network) -> int:
@@ -109,16 +110,17 @@ def stored_component_bytes(network: Network) -> int:
 
 
 def forward_footprint(
-    network: Network, chunks: Chunks, device: Device, for_imatrix: bool = False
+    network: Network, chunks: Chunks, device: Device, bits: Bits = 32, for_imatrix: bool = False
 ) -> Footprint:
-    matrices, bits = network.layer_matrices.items(), IMATRIX_BITS if for_imatrix else 32
+    matrices = network.layer_matrices.items()
     types = {name: matrix_type(network, t, device, bits) for name, t in matrices}
     sizes = {name: types[name].itemsize * t.weight_count // network.experts(name) for name, t in matrices}
     steps = [[t.name for t in stage.matrices] for stage in network.layer_stages]
     whole = max(sum(sizes[name] * network.experts(name) for name in step) for step in steps)
     with_one_expert = max(sum(sizes[name] for name in step) for step in steps)
     partial_results = int(FLOAT * _held_outputs(network) * sum(map(len, chunks)))
-    samples = component_bytes(network, chunks) * for_imatrix
+    samples = component_bytes(network, chunks, device) * for_imatrix
+    has_kernels = not all(kind.is_floating_point for kind in types.values())
     return Footprint(
         fixed=samples,
         each_job=batch_bytes(network, chunks, device) + samples,
@@ -130,5 +132,5 @@ def forward_footprint(
         + stored_component_bytes(network) * for_imatrix
         + partial_results * (whole > _USEFUL_EXPERT_BYTES),
         disk_if_partial=partial_results * (whole <= _USEFUL_EXPERT_BYTES),
-        libraries=(Library.TORCH, Library.NUMBA) if torch.int16 in types.values() else (Library.TORCH,),
+        libraries=(Library.TORCH, Library.NUMBA) if has_kernels else (Library.TORCH,),
     )

@@ -29,7 +29,7 @@ from ggufkit.runtime.progress import Reporter
 from ggufkit.storage.output import Output
 
 if TYPE_CHECKING:
-    from ggufkit.engine.device import Bits
+    from ggufkit.engine.device import Bits, Device
     from ggufkit.engine.machine import Machine
 
 
@@ -133,8 +133,9 @@ def schedule_collection(
     from ggufkit.engine import footprint, timing  # imports torch
 
     networks, chunks = [data.network, *filter(None, [data.draft])], data.chunks
+    bits = _bits(scheduler.device, for_quantizing=encoding is not None)
     forward = [
-        footprint.forward_footprint(network, chunks, scheduler.device, for_imatrix=True)
+        footprint.forward_footprint(network, chunks, scheduler.device, bits, for_imatrix=True)
         for network in networks
     ]
     size = sum(map(footprint.imatrix_bytes, networks))
@@ -144,7 +145,7 @@ def schedule_collection(
         disk += 2 * footprint.hidden_state_bytes(data.draft, chunks)
 
     def tasks(machine: "Machine") -> Tasks:
-        bits, own = _bits(machine, for_quantizing=encoding is not None), chunks[:: machine.group.size]
+        own = chunks[:: machine.group.size]
         seconds = sum(
             timing.forward_seconds(network, chunks, machine, bits)
             + timing.component_seconds(network, own, machine)
@@ -155,10 +156,10 @@ def schedule_collection(
     return scheduler.schedule(f"Calibration on {data.description}", passes, tasks, disk, output)
 
 
-def _bits(machine: "Machine", for_quantizing: bool) -> "Bits":
+def _bits(device: "Device", for_quantizing: bool) -> "Bits":
     from ggufkit.engine.footprint import IMATRIX_BITS
 
-    return machine.device.calibration_bits if for_quantizing else IMATRIX_BITS
+    return device.calibration_bits if for_quantizing else IMATRIX_BITS
 
 
 @contextmanager
@@ -176,7 +177,7 @@ def collected(
     from ggufkit.pipeline.working_data import resumable_data
 
     network, machine, model = data.network, schedule.machine, data.network.model
-    bits = _bits(machine, for_quantizing)
+    bits = _bits(machine.device, for_quantizing)
     options = "imatrix", data.chunks, process_output, bool(data.draft), bits
     with resumable_data(schedule, model, options, output_size, reporter) as store:
         entries = collect(

@@ -14,7 +14,7 @@ from ggufkit.storage.store import INDEX, ArrayFolder, Store
 
 # The version keeps releases apart. The commits between two releases share a version, so raise this number
 # in any that changes what a store holds, or the bytes that the same inputs give.
-FORMAT = 6
+FORMAT = 7
 
 
 def cache_key(inputs: Iterable[bytes | memoryview]) -> str:

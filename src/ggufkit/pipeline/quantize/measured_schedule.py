@@ -29,7 +29,7 @@ def schedule_run(
     head, layers = backward_footprints(network, run.sample, device, run.needs_hessians)
     later = gptq_footprints(network, chunks, device, size) if run.uses_gptq else []
     later += [
-        forward_footprint(network, chunks, device, for_imatrix=True),
+        forward_footprint(network, chunks, device, device.calibration_bits, for_imatrix=True),
         writing_footprint(network.model),
     ]
     checking = run.held_out.footprints(device)
