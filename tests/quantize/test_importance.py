@@ -9,6 +9,7 @@ from gguf import quants
 
 from fixtures.checkpoints import edit_weights
 from fixtures.readers import bytes_of, imatrix_of, values_of
+from ggufkit.engine import processor
 from ggufkit.engine.batch import Tokens
 from ggufkit.engine.components import ComponentSums, stored_components
 from ggufkit.engine.device import CPU
@@ -86,6 +87,22 @@ def test_a_massive_activation_costs_the_other_tokens_nothing(calibrated):
     sink[[1400, 7, 500, 900]] = 60_000, 400, -200, 100
     x = related(4, seed=2)
     assert share_left(TensorType.Q4_K, calibrated(related(16, 1, sink)), x) < 0.8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ability", ["has_amx", "prefers_our_kernels"])
+def test_components_in_int8_do_as_well_as_in_float32(calibrated, monkeypatch, ability):
+    x, unseen = related(4, seed=1), related(4, seed=2)
+    x[:, 200] *= 3000  # which would leave the other columns no bits
+    for name in ("has_amx", "prefers_our_kernels"):
+        monkeypatch.setattr(processor, name, lambda: False)
+    exact = calibrated(x)
+    monkeypatch.setattr(processor, ability, lambda: True)
+    rounded = calibrated(x)
+    assert not np.array_equal(rounded.components(), exact.components())
+    ours, expected = (share_left(TensorType.Q4_K, each, unseen) for each in (rounded, exact))
+    assert ours == pytest.approx(expected, rel=0.03)
+    assert expected < 0.9
 
 
 @pytest.mark.slow
