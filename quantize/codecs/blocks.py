@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from ggufkit.format.model import Bytes, Floats
 from ggufkit.quantize.codecs.codec import Codec, QuantizedTensor
 from ggufkit.quantize.codecs.kernels import HALF_MAX
+from ggufkit.quantize.codecs.kernels.sweep import Problem, Span
 from ggufkit.simd import LANES
 
 # A column that calibration never excited may still matter on other text.
@@ -43,32 +44,42 @@ class Panel(NamedTuple):
     columns: slice
     targets: Floats
     feedback: Floats
-    losses: Floats | None = None  # of each row, if the columns have been rounded before
+    losses: Floats  # of each row, if the columns have been rounded before
+    span: Span
 
 
 class Sweep(NamedTuple):
-    """GPTQ's pass over some rows. Columns are in `order`, and weights and errors are [column, row].
+    """GPTQ's pass over some rows, whose columns are in `order`.
 
-    The codec must `settle` a panel before it takes the next, whose targets depend on its errors.
+    The codec must finish a span or `settle` a panel before it takes the next, which depends on its errors.
     """
 
     order: np.ndarray
-    costs: Floats  # of missing each column's target
-    weights: Floats
-    errors: Floats
-    panels: Iterator[Panel]
+    problem: Problem
+    spans: Iterator[Span]
+
+    def panels(self) -> Iterator[Panel]:
+        from ggufkit.quantize.codecs.kernels.panels import aim  # imports Numba
+
+        problem, length = self.problem, self.problem.feedback.shape[1]
+        for span in self.spans:
+            for stop in range(span.stop, span.start, -length):
+                columns = slice(max(stop - length, span.start), stop)
+                targets, losses = np.empty_like(problem.weights[columns]), np.empty_like(problem.weights[0])
+                aim(problem, span, columns.start, targets, losses)
+                yield Panel(columns, targets, problem.feedback[columns], losses, span)
 
     def settle(self, panel: Panel, errors: Floats) -> NDArray[np.bool_]:
         """Takes the panel's new errors, in the rows where they lower the loss, and gives those rows."""
-        from ggufkit.quantize.codecs.kernels.panels import keep_better  # imports Numba
+        from ggufkit.quantize.codecs.kernels.panels import settle  # imports Numba
 
-        columns, targets, feedback, losses = panel
-        if losses is None:
-            self.errors[columns] = errors
-            return np.ones(errors.shape[1], bool)
-        problem, gains = (self.weights[columns], targets, feedback, self.costs[columns]), losses.copy()
-        keep_better(*problem, np.ascontiguousarray(errors, np.float32), self.errors[columns], gains)
+        tried, gains = np.ascontiguousarray(errors, np.float32), panel.losses.copy()
+        settle(self.problem, panel.span, panel.columns.start, panel.targets, tried, gains)
         return gains > 0
+
+    def values(self, count: int) -> Floats:
+        """What the first `count` rows were rounded to, with the columns in their own order."""
+        return by_row((self.problem.weights - self.problem.errors)[np.argsort(self.order)], count)
 
 
 class Blocks(ABC):

@@ -125,9 +125,9 @@ class CodebookBlocks(Blocks):
     def round_with_feedback(self, sweep: Sweep) -> None:
         codec, search = self.codec, _search(self.codec, _GPTQ_SCALE_CHANGES, _GPTQ_SHORTLIST)
         length, entry_length = codec.sub_block_length, codec.entries.shape[1]
-        costs = codec.weighting(sweep.costs, len(sweep.costs)).columns
-        for panel in sweep.panels:
-            columns, weights = sweep.order[panel.columns], sweep.weights[panel.columns]
+        costs = codec.weighting(sweep.problem.costs, len(sweep.order)).columns
+        for panel in sweep.panels():
+            columns, weights = sweep.order[panel.columns], sweep.problem.weights[panel.columns]
             sub_blocks, entries = columns[::length] // length, columns[::entry_length] // entry_length
             kept = (self.scales, sub_blocks), (self.levels, columns), (self.codes, entries)
             d, (scales, levels, codes) = self.d[sub_blocks], (array[part] for array, part in kept)

@@ -156,29 +156,17 @@ class ScalarBlocks(Blocks):
         round_to_levels(rows, scales.steps, scales.offsets, codec.levels, codec.boundaries, self.codes)
 
     def round_with_feedback(self, sweep: Sweep) -> None:
-        from ggufkit.quantize.codecs.kernels.feedback import round_panel  # imports Numba
+        from ggufkit.quantize.codecs.kernels.feedback import round_span  # imports Numba
 
         codec, scales, length = self.codec, self.scales, self.codec.sub_block_length
-        sub_blocks, costs = sweep.order[::length] // length, sweep.costs / sweep.costs.max()
+        sub_blocks, costs = sweep.order[::length] // length, sweep.problem.costs / sweep.problem.costs.max()
         blocks = sub_blocks // codec.sub_block_count
-        d, dmin = scales.d[blocks], scales.dmin[blocks]
-        steps, offsets = scales.steps[sub_blocks], scales.offsets[sub_blocks]
+        ordered = scales.steps[sub_blocks], scales.offsets[sub_blocks], scales.d[blocks], scales.dmin[blocks]
         search = codec.levels, codec.boundaries, codec.gptq_candidates, codec.scale_limit
-        for panel in sweep.panels:
-            part, weights = (
-                slice(panel.columns.start // length, panel.columns.stop // length),
-                sweep.weights[panel.columns],
-            )
-            tried, errors = (steps[part].copy(), offsets[part].copy()), np.empty_like(weights)
-            problem = weights, panel.targets, panel.feedback, costs[panel.columns]
-            round_panel(*problem, *search, d[part], dmin[part], *tried, errors)
-            is_better = sweep.settle(panel, errors)
-            for kept, new in zip((steps, offsets), tried, strict=True):
-                np.copyto(kept[part], new, where=is_better)
-        scales.steps[sub_blocks], scales.offsets[sub_blocks] = steps, offsets
-        # The kernel leaves errors, not codes. Weights less their errors are the values that it chose.
-        values = (sweep.weights - sweep.errors)[np.argsort(sweep.order)]
-        self._round(by_row(values, len(self.rows)))
+        for span in sweep.spans:
+            round_span(sweep.problem, span, costs, search, ordered)
+        scales.steps[sub_blocks], scales.offsets[sub_blocks] = ordered[:2]
+        self._round(sweep.values(len(self.rows)))  # the kernel leaves errors, not codes
 
     def values(self, count: int) -> Floats:
         from ggufkit.quantize.codecs.kernels.rounding import scale_levels  # imports Numba

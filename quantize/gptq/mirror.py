@@ -1,8 +1,5 @@
 """Matrices in main memory, where the codecs round, with copies on a GPU for the large products."""
 
-from collections.abc import Sequence
-from functools import reduce
-
 import torch
 from torch import Tensor
 
@@ -54,11 +51,8 @@ class Mirror:
             lambda: (device.upload(torch.from_numpy(factors)) @ self.rows(rows)).cpu().numpy()
         )
 
-    def times(self, other: "Mirror", rows: slice, columns: Sequence[slice]) -> Floats:
-        """Σ values[rows, part] · other[part], over the parts of the columns."""
-
-        def product() -> Floats:
-            left = self.rows(rows)
-            return reduce(torch.add, (left[:, part] @ other.rows(part) for part in columns)).cpu().numpy()
-
-        return self.device.retrying(product)
+    def times(self, other: "Mirror", rows: slice, columns: slice) -> Floats:
+        """values[rows, columns] · other[columns]"""
+        if self.device is CPU or columns.start == columns.stop:
+            return self.values[rows, columns] @ other.values[columns]
+        return self.device.retrying(lambda: (self.rows(rows)[:, columns] @ other.rows(columns)).cpu().numpy())

@@ -21,7 +21,7 @@ from ggufkit.quantize.gptq.mirror import Mirror
 from ggufkit.simd import LANES
 
 GPTQ_JOB_ROWS = 128
-_GPU_JOB_ROWS = 64  # of YAQA. Smaller jobs would wait for Python's lock, and other blocks keep the cores busy
+_LEAST_GPU_TILES = 2  # in a job of YAQA. Smaller ones would wait for their turn on the GPU
 _YAQA_BATCHES = 16  # but for the last ones, which are smaller
 _LAST_BATCHES = 5  # a batch is at most so small a part of the rows that are left
 _SWEEPS = 2  # a third lowers the loss by half a percent
@@ -32,7 +32,7 @@ _LEAST_SHARE_LEFT = 0.6
 def round_matrix(
     weights: Floats, codec: BlockCodec, columns: Factor, rows: Factor | None, pool: Executor, threads: int
 ) -> QuantizedTensor:
-    """By YAQA if the rows have a Hessian too, and otherwise by GPTQ."""
+    """By YAQA if the rows have a Hessian too, and otherwise by GPTQ. `threads` is its share of `pool`."""
     gptq = Gptq(codec.for_matrix(weights, columns.costs[np.argsort(columns.order)]), columns)
     sweeps = _SWEEPS if gptq.can_refine and (rows is None or rows.share_left >= _LEAST_SHARE_LEFT) else 0
     if rows is not None:
@@ -82,9 +82,10 @@ class _Yaqa:
         if not is_first and self.rows.hessian is not None:
             coupling, others = self.rows.hessian, slice(None)
         feedback = np.linalg.inv(coupling[batch, batch]) @ coupling[batch, others]  # `solve` is far slower
-        errors.values[batch] = 0
-        errors.changed(batch)
-        size = LANES * -(-len(feedback) // (LANES * self.threads)) if self.device is CPU else _GPU_JOB_ROWS
+        if others.start is None:  # a batch does not make up for its own errors
+            feedback[:, batch] = 0
+        tiles = -(-len(feedback) // (LANES * self.threads))
+        size = LANES * (tiles if self.device is CPU else max(tiles, _LEAST_GPU_TILES))
         jobs = [slice(start, min(start + size, batch.stop)) for start in range(batch.start, batch.stop, size)]
 
         def round_job(job: slice) -> Floats:

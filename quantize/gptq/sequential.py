@@ -187,22 +187,23 @@ class _Gptq:
                 for block in blocks:
                     yield block, factor(Grouping.of(self._codec(block)))
 
-        work = partial(self._round, statistics)
         is_serial = device_for(source.row_length, self.machine.device) is CPU
+        threads = -(-self.machine.threads // (1 if is_serial else sum(map(len, jobs))))
+        work = partial(self._round, statistics, threads)
         done = (
             map(work, tasks()) if is_serial else in_order(self.blocks, work, tasks(), self.machine.ahead - 1)
         )
         for job in jobs:
             yield list(islice(done, len(job)))
 
-    def _round(self, statistics: Statistics, task: tuple[_Block, Factor]) -> QuantizedTensor:
+    def _round(self, statistics: Statistics, threads: int, task: tuple[_Block, Factor]) -> QuantizedTensor:
         (source, _, rows, first), columns = task
         codec = self._codec(task[0])
         weights = load(source.rows(first, first + rows.stop - rows.start)).numpy()
         self.writer.check_range(source.name, float(np.abs(weights).max()))
         weights = self._corrected(weights, rows, columns, statistics)
         row_factor = self.measurements.hessians.row_factor(source.name, rows.start, self.machine.device)
-        quantized = round_matrix(weights, codec, columns, row_factor, self.pool, self.machine.threads)
+        quantized = round_matrix(weights, codec, columns, row_factor, self.pool, threads)
         return QuantizedTensor(quantized.data, quantized.intended[:_CHECKED_ROWS].copy())
 
     def _corrected(self, weights: Floats, rows: slice, columns: Factor, statistics: Statistics) -> Floats:

@@ -62,7 +62,7 @@ def test_best_effort_on_a_gpu_loses_what_it_does_on_the_cpu(gguf, llama, tiny_gg
 
 @pytest.mark.slow
 def test_a_gpu_factorises_solves_and_feeds_errors_back_with_or_without_room(insert_gpu, monkeypatch):
-    monkeypatch.setattr("ggufkit.quantize.gptq.columns._SPAN", 256)
+    monkeypatch.setattr("ggufkit.quantize.gptq.columns._GPU_SPAN", 256)
     monkeypatch.setattr("ggufkit.quantize.gptq.rounding._YAQA_BATCHES", 2)
     random, (rows, width) = np.random.default_rng(0), (96, 768)
 

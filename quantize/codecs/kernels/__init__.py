@@ -1,4 +1,4 @@
-"""The Numba code, and the constants that it shares with its callers. Its modules all import Numba."""
+"""The Numba code, and the constants that it shares with its callers. All but `sweep` import Numba."""
 
 RUN = 8  # the weights of a codebook type whose signs are stored together, and its longest entry
 HALF_MAX = 65504.0  # the largest float16

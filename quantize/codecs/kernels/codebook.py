@@ -122,7 +122,7 @@ def search_entries(
     """Round whole sub-blocks, the last first. Arrays are [column, sub-block or entry, row].
 
     `scales` hold a first guess, and then the best. Rows that are `trusted` always try their guess.
-    `targets` and `feedback` are as for `round_panel`, but
+    `targets` hold the feedback of the columns after the panel, and `feedback` is the panel's part of Lᵀ. Here
     errors pass only between runs. With an empty `feedback`, none do.
     """
     columns, stride = weights.shape

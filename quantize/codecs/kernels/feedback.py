@@ -7,13 +7,14 @@ So columns are rounded from the last to the first, each toward its weight plus t
 import numpy as np
 
 from ggufkit.format.model import Floats
+from ggufkit.quantize.codecs.kernels.panels import PANEL_TILES, aim_tile, read_tile, settle_tile, tile_size
 from ggufkit.quantize.codecs.kernels.scales import storable
+from ggufkit.quantize.codecs.kernels.sweep import Problem, Span
 from ggufkit.quantize.codecs.kernels.tiles import (
     feed_back,
     nearest_level,
     raised_code,
     reciprocal,
-    store_tile,
 )
 from ggufkit.simd import LANES
 from ggufkit.simd.jit import helper, kernel
@@ -22,6 +23,9 @@ from ggufkit.simd.lanes import ROUNDER, Lanes, load, maximum, minimum, splat, st
 _GROUP = 4  # trials that are rounded together
 # Where each of a trial's vectors is kept, and how many floats they take.
 _STEP, _INVERSE, _OFFSET, _LOSS, _TRIAL = range(0, 5 * LANES, LANES)
+
+_Search = tuple[Floats, Floats, Floats, int]  # levels, their boundaries, candidates and the scale limit
+_Scales = tuple[Floats, Floats, Floats, Floats]  # each [sub-block, row]: steps, offsets, d and dmin
 
 
 @helper
@@ -65,74 +69,84 @@ def _round_sub_block(
             store(trials, at + _LOSS, load(trials, at + _LOSS) + (target - value) * (target - value) * cost)
 
 
-@kernel
-def round_panel(
-    weights: Floats,
-    targets: Floats,
+@helper
+def _round_panel(
+    tiles: tuple[Floats, Floats],
     feedback: Floats,
     costs: Floats,
-    levels: Floats,
-    boundaries: Floats,
-    candidates: Floats,
-    scale_limit: int,
-    ds: Floats,
-    dmins: Floats,
-    steps: Floats,
-    offsets: Floats,
-    errors: Floats,
+    search: _Search,
+    scales: _Scales,
+    sub_blocks: tuple[int, int],
+    work: Floats,
 ) -> None:
-    """Round whole sub-blocks. Arrays are [column, row] or [sub-block, row], with rows in whole tiles.
+    """One tile's weights toward its targets. `sub_blocks` has their length, and the first one's place.
 
-    `targets` already hold the feedback of the columns after the panel, `feedback` is the panel's part
-    of Lᵀ and `costs` its part of D. `steps` and `offsets` hold a first candidate, and then the best.
+    `feedback` is the panel's part of Lᵀ and `costs` its part of D. `scales` hold a first candidate.
+    `work` begins with the errors, steps and offsets that it chooses.
     """
-    columns, stride = weights.shape
-    length, top, has_offset = columns // len(steps), len(levels) - 1, levels[0] == 0
-    memory = np.empty((3, columns * LANES), np.float32)
-    tiles, kept = (memory[0], memory[1]), memory[2]
-    trials, tried = np.empty(_GROUP * _TRIAL, np.float32), np.empty(length * _GROUP * LANES, np.float32)
+    (levels, boundaries, candidates, scale_limit), (steps, offsets, ds, dmins) = search, scales
+    (length, first_at), kept, best, trials, tried = sub_blocks, work[0], work[1:3], work[3], work[4]
+    columns, stride, top, has_offset = len(costs), steps.shape[1], len(levels) - 1, levels[0] == 0
+    for sub in range(columns // length - 1, -1, -1):
+        start, stop, at = sub * length, (sub + 1) * length, first_at + sub * stride
+        sub_targets, low, high = tiles[1][start * LANES :], splat(np.inf), splat(-np.inf)
+        feed_back(sub_targets, sub_targets, kept, feedback, (start, stop), (stop, columns))
+        for place in range(length):
+            target = load(sub_targets, place * LANES)
+            low, high = minimum(target, low), maximum(target, high)
+        peak, d, dmin = where(high + low > 0.0, high, low), load(ds, at), load(dmins, at)
+        # An integer min has no sign. With a negative d, the codes run down from the highest target.
+        floor = minimum(low, 0.0 if scale_limit else np.inf)
+        low, high = where(d < 0.0, maximum(high, 0.0), floor), where(d < 0.0, low, high)
+        step, offset = load(steps, at), load(offsets, at)
+        best_step, best_offset, least = step, offset, splat(np.inf)
+        # The last group rounds with the winner, to leave its errors.
+        for first in range(0, len(candidates) + 1 + _GROUP, _GROUP):
+            for trial in range(_GROUP):
+                index = min(first + trial, len(candidates)) - 1
+                if first > len(candidates):
+                    step, offset = best_step, best_offset
+                elif index >= 0 and has_offset:
+                    below, above = candidates[index, 0], candidates[index, 1]
+                    step = _storable((high - low) * (1 / (top + below + above)), d, 0, scale_limit)
+                    offset = _storable(step * -below - low, dmin, 0, scale_limit)
+                elif index >= 0:
+                    step = peak * (1 / candidates[index, 0])
+                    step = _storable(step, d, -scale_limit, scale_limit - (scale_limit > 0))
+                store(trials, trial * _TRIAL + _STEP, step)
+                store(trials, trial * _TRIAL + _INVERSE, reciprocal(step))
+                store(trials, trial * _TRIAL + _OFFSET, offset)
+                store(trials, trial * _TRIAL + _LOSS, splat(0.0))
+            _round_sub_block(tiles, feedback, costs, (start, stop), (levels, boundaries), trials, tried)
+            for trial in range(_GROUP):
+                loss = load(trials, trial * _TRIAL + _LOSS)
+                better, least = loss < least, minimum(loss, least)
+                best_step = where(better, load(trials, trial * _TRIAL + _STEP), best_step)
+                best_offset = where(better, load(trials, trial * _TRIAL + _OFFSET), best_offset)
+        for place in range(length):
+            store(kept, (start + place) * LANES, load(tried, place * _GROUP * LANES))
+        store(best[0], sub * LANES, best_step)
+        store(best[1], sub * LANES, best_offset)
+
+
+@kernel
+def round_span(problem: Problem, span: Span, costs: Floats, search: _Search, scales: _Scales) -> None:
+    """Rounds its panels, and updates the steps and offsets. `costs` are the problem's, normalised."""
+    (columns, stride), size = problem.weights.shape, tile_size(problem)
+    length, panel = columns // len(scales[0]), problem.feedback.shape[1]
+    tiles, weights = np.zeros((PANEL_TILES, size), np.float32), np.empty(size, np.float32)
+    work = np.zeros((5, max(size, _GROUP * max(_TRIAL, length * LANES))), np.float32)
     for row in range(0, stride, LANES):
-        for column in range(columns):
-            store(tiles[0], column * LANES, load(weights, column * stride + row))
-            store(tiles[1], column * LANES, load(targets, column * stride + row))
-        for sub in range(len(steps) - 1, -1, -1):
-            start, stop, at = sub * length, (sub + 1) * length, sub * stride + row
-            sub_targets, low, high = tiles[1][start * LANES :], splat(np.inf), splat(-np.inf)
-            feed_back(sub_targets, sub_targets, kept, feedback, (start, stop), (stop, columns))
-            for place in range(length):
-                target = load(sub_targets, place * LANES)
-                low, high = minimum(target, low), maximum(target, high)
-            peak, d, dmin = where(high + low > 0.0, high, low), load(ds, at), load(dmins, at)
-            # An integer min has no sign. With a negative d, the codes run down from the highest target.
-            floor = minimum(low, 0.0 if scale_limit else np.inf)
-            low, high = where(d < 0.0, maximum(high, 0.0), floor), where(d < 0.0, low, high)
-            step, offset = load(steps, at), load(offsets, at)
-            best_step, best_offset, least = step, offset, splat(np.inf)
-            # The last group rounds with the winner, to leave its errors.
-            for first in range(0, len(candidates) + 1 + _GROUP, _GROUP):
-                for trial in range(_GROUP):
-                    index = min(first + trial, len(candidates)) - 1
-                    if first > len(candidates):
-                        step, offset = best_step, best_offset
-                    elif index >= 0 and has_offset:
-                        below, above = candidates[index, 0], candidates[index, 1]
-                        step = _storable((high - low) * (1 / (top + below + above)), d, 0, scale_limit)
-                        offset = _storable(step * -below - low, dmin, 0, scale_limit)
-                    elif index >= 0:
-                        step = peak * (1 / candidates[index, 0])
-                        step = _storable(step, d, -scale_limit, scale_limit - (scale_limit > 0))
-                    store(trials, trial * _TRIAL + _STEP, step)
-                    store(trials, trial * _TRIAL + _INVERSE, reciprocal(step))
-                    store(trials, trial * _TRIAL + _OFFSET, offset)
-                    store(trials, trial * _TRIAL + _LOSS, splat(0.0))
-                _round_sub_block(tiles, feedback, costs, (start, stop), (levels, boundaries), trials, tried)
-                for trial in range(_GROUP):
-                    loss = load(trials, trial * _TRIAL + _LOSS)
-                    better, least = loss < least, minimum(loss, least)
-                    best_step = where(better, load(trials, trial * _TRIAL + _STEP), best_step)
-                    best_offset = where(better, load(trials, trial * _TRIAL + _OFFSET), best_offset)
-            for place in range(length):
-                store(kept, (start + place) * LANES, load(tried, place * _GROUP * LANES))
-            store(steps, at, best_step)
-            store(offsets, at, best_offset)
-        store_tile(kept, errors, 0, columns, row)
+        for stop in range(span.stop, span.start, -panel):
+            start = max(stop - panel, span.start)
+            first, loss = start // length * stride + row, aim_tile(problem, span, start, stop, row, tiles)
+            read_tile(problem.weights, start, stop, row, weights)
+            for at in range(0, (stop - start) * LANES, LANES):  # rounding feeds errors back into its copy
+                store(tiles[2], at, load(tiles[0], at))
+            given = (weights, tiles[2]), problem.feedback[start:stop], costs[start:stop]
+            _round_panel(given[0], given[1], given[2], search, scales, (length, first), work)
+            gain = settle_tile(problem, span, start, stop, row, tiles, work[0], loss)
+            for kind in range(2):
+                for sub in range((stop - start) // length):
+                    at, new = first + sub * stride, load(work[1 + kind], sub * LANES)
+                    store(scales[kind], at, where(gain > 0.0, new, load(scales[kind], at)))

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufkit.format.model import Bytes, Floats
-from ggufkit.quantize.codecs.blocks import BlockCodec, Blocks, Sweep, by_row
+from ggufkit.quantize.codecs.blocks import BlockCodec, Blocks, Sweep
 from ggufkit.quantize.codecs.kernels import HALF_MAX
 
 GROUP = 8  # output channels
@@ -89,12 +89,12 @@ class _PaletteBlocks(Blocks):
     def round_with_feedback(self, sweep: Sweep) -> None:
         from ggufkit.coreml.kernels.rounding import round_panel  # imports Numba
 
-        tables = np.pad(self.tables, ((0, sweep.weights.shape[1] - len(self.rows)), (0, 0)), "edge")
-        for panel in sweep.panels:
-            weights = sweep.weights[panel.columns]
+        tables = np.pad(self.tables, ((0, sweep.problem.weights.shape[1] - len(self.rows)), (0, 0)), "edge")
+        for panel in sweep.panels():
+            weights = sweep.problem.weights[panel.columns]
             round_panel(weights, panel.targets, panel.feedback, tables, errors := np.empty_like(weights))
             sweep.settle(panel, errors)
-        self._round(by_row((sweep.weights - sweep.errors)[np.argsort(sweep.order)], len(self.rows)))
+        self._round(sweep.values(len(self.rows)))
 
     def values(self, count: int) -> Floats:
         return np.take_along_axis(self.tables[:count], self.codes[:count], axis=1)
