@@ -179,7 +179,10 @@ def nearest_half(d: Floats) -> Floats:
 def shifted(weights: Floats, shift: Floats) -> Floats:
     """A correction is meant to be small. A dead or faint row that it would swamp stays as it is."""
     with np.errstate(all="ignore"):
-        is_small = np.vecdot(shift, shift) <= _LONGEST_SHIFT**2 * np.vecdot(weights, weights)
+        # Not `vecdot`, which holds Python's lock for a few hundred rows.
+        is_small = np.einsum("rc,rc->r", shift, shift) <= _LONGEST_SHIFT**2 * np.einsum(
+            "rc,rc->r", weights, weights
+        )
         result = np.add(weights, shift, dtype=weights.dtype, order="C")
     result[~is_small] = weights[~is_small]
     return np.asarray(result)

@@ -74,7 +74,7 @@ class Factor:
         return self.device.retrying(partial(self._solve, rows))
 
     def _solve(self, rows: Floats) -> Floats:
-        upper = self.feedback_mirror.rows()
+        upper = self.feedback_mirror.on_device()
         given = rows, self.costs, self.order, np.argsort(self.order)
         x, costs, order, places = (self.device.upload(torch.from_numpy(values)) for values in given)
         x = torch.linalg.solve_triangular(upper, x[:, order], upper=True, left=False, unitriangular=True)

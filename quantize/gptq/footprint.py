@@ -1,6 +1,7 @@
 """What the backward pass and GPTQ need. Both hold a whole step's weights, all experts included."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -9,6 +10,7 @@ from ggufkit.engine.batch import Chunks
 from ggufkit.engine.device import CPU, Device
 from ggufkit.engine.footprint import (
     FLOAT,
+    READING,
     batch_bytes,
     component_bytes,
     hidden_state_bytes,
@@ -56,6 +58,11 @@ def _unsummed(columns: int, tokens: int) -> int:
     return min(TOKENS_AT_ONCE, 2 * columns) + tokens
 
 
+def _of_batches(fixed: int, batch: int, device: Device) -> Footprint:
+    """A GPU takes one at a time."""
+    return Footprint(fixed, batch) if device is CPU else Footprint(fixed + batch, READING)
+
+
 def backward_footprints(network: Network, chunks: Chunks, device: Device, hessians: bool) -> list[Footprint]:
     """The head's and the layers'. `hessians` is whether the pass also sums those."""
     model, hparams, size = network.model, network.hparams, device.low_precision.itemsize
@@ -96,14 +103,14 @@ def backward_footprints(network: Network, chunks: Chunks, device: Device, hessia
     stored = 2 * sum(t.row_count * min(t.row_count, ROW_BLOCK) for t in _dense(network, matrices))
     stored += 2 * FLOAT * sum(t.row_length**2 for t in outside)
     disk = hidden_state_bytes(network, chunks) * (len(network.layer_stages) // 2 + 4) + stored * hessians
+    held = max(embedding, *map(step_bytes, steps)) + component_bytes(network, chunks, device)
+    layers = _of_batches(held + writing_footprint(model).fixed, job, device)
     libraries = Library.TORCH, Library.NUMBA
     return [
-        Footprint(head, copies * logits + batch, libraries=libraries),
-        Footprint(
-            max(embedding, *map(step_bytes, steps))
-            + component_bytes(network, chunks, device)
-            + writing_footprint(model).fixed,
-            max(job, factors * hessians),
+        replace(_of_batches(head, copies * logits + batch, device), libraries=libraries),
+        replace(
+            layers,
+            each_job=max(layers.each_job, factors * hessians),
             disk=disk + 2 * imatrix_bytes(network) + stored_component_bytes(network),
             libraries=libraries,
         ),
@@ -150,17 +157,26 @@ def gptq_footprints(network: Network, chunks: Chunks, device: Device, file_size:
     tensors = network.model.tensors
     groups = [*(group for stage in stages for group in stage.groups), *((t.name,) for t in outside)]
     summed = max([*map(step_bytes, stages), *(FLOAT * summing(t) for t in outside)])
-    rounded = FLOAT * max(rounding(tensors[name], len(group)) for group in groups for name in group)
     matrices = list(network.layer_matrices.values())
     widest = max(tensor.row_length for tensor in _dense(network, matrices))
     quantized = file_size or _weights([*matrices, *outside]) * 5 // 8
     disk = 4 * hidden_state_bytes(network, chunks) + 2 * widest * all_tokens + quantized
     # A job has both models' inputs, and makes the error from them.
     job = batch_bytes(network, chunks, device) + 4 * FLOAT * tokens * max(widest, hidden_size)
-    rows = FLOAT * _BLOCK_COPIES * GPTQ_JOB_ROWS * max(t.row_length for t in (*matrices, *outside))
-    # Beside a GPU, a rounding job is a block of rows, which may have the factors of an expert of its own.
-    for t in (t for t in (*matrices, *outside) if device_for(t.row_length, device) is not CPU):
-        shared = 0 if network.roles[t.name].is_stack else 2 * t.row_length**2
-        rows = max(rows, FLOAT * (rounding(t, 1) - sums(t) - shared))
     header = writing_footprint(network.model).fixed
-    return [Footprint(summed + header, job, disk=disk), Footprint(rounded + header, rows)]
+
+    def rounded(t: TensorInfo, group: Sequence[str]) -> Footprint:
+        fixed = header + FLOAT * rounding(t, len(group))
+        if device_for(t.row_length, device) is CPU:
+            return Footprint(fixed, FLOAT * _BLOCK_COPIES * GPTQ_JOB_ROWS * t.row_length)
+        # Beside a GPU, a job is a block of rows, which may have the factors of an expert of its own.
+        experts, shared = (
+            network.experts(t.name),
+            0 if network.roles[t.name].is_stack else 2 * t.row_length**2,
+        )
+        block = FLOAT * (rounding(t, 1) - sums(t) - shared)
+        blocks = experts * sum(-(-tensors[name].row_count // (experts * ROW_BLOCK)) for name in group)
+        return Footprint(fixed - block, block, most_jobs=blocks)
+
+    kinds = dict.fromkeys(rounded(tensors[name], group) for group in groups for name in group)
+    return [replace(_of_batches(summed + header, job, device), disk=disk), *kinds]

@@ -1,5 +1,7 @@
 """Matrices in main memory, where the codecs round, with copies on a GPU for the large products."""
 
+import threading
+
 import torch
 from torch import Tensor
 
@@ -22,6 +24,7 @@ class Mirror:
         self.values, self.device = values, device
         self._copy: Tensor | None = None
         self._stale: list[slice] = []
+        self._lock = threading.Lock()
 
     def changed(self, rows: slice) -> None:
         """Call it after writing to those of `values`."""
@@ -31,28 +34,31 @@ class Mirror:
     def offload(self) -> None:
         self._copy = None
 
-    def rows(self, rows: slice = slice(None)) -> Tensor:
-        """On the device, so only within `retrying`."""
+    def on_device(self, *part: slice) -> Tensor:
+        """Only within `retrying` or `concurrently`."""
         if not self.device.keeps(Resident.HESSIANS):
-            return self.device.upload(torch.from_numpy(self.values[rows]))
-        if self._copy is None:
-            self._copy, self._stale = self.device.upload(torch.from_numpy(self.values)), []
-            self.device.holders[Resident.HESSIANS].add(self)
-        for stale in self._stale:
-            self._copy[stale].copy_(torch.from_numpy(self.values[stale]))
-        self._stale = []
-        return self._copy[rows]
+            return self.device.upload(torch.from_numpy(self.values[part[:1]]))[(slice(None), *part[1:])]
+        with self._lock:
+            if self._copy is None:
+                self._copy, self._stale = self.device.upload(torch.from_numpy(self.values)), []
+                self.device.holders[Resident.HESSIANS].add(self)
+            for stale in self._stale:
+                self._copy[stale].copy_(torch.from_numpy(self.values[stale]))
+            self._stale = []
+            return self._copy[part]
 
     def combined(self, factors: Floats, rows: slice) -> Floats:
         """factors · values[rows]"""
         if (device := self.device) is CPU:
             return factors @ self.values[rows]
-        return device.retrying(
-            lambda: (device.upload(torch.from_numpy(factors)) @ self.rows(rows)).cpu().numpy()
+        return device.concurrently(
+            lambda: (device.upload(torch.from_numpy(factors)) @ self.on_device(rows)).cpu().numpy()
         )
 
     def times(self, other: "Mirror", rows: slice, columns: slice) -> Floats:
         """values[rows, columns] · other[columns]"""
         if self.device is CPU or columns.start == columns.stop:
             return self.values[rows, columns] @ other.values[columns]
-        return self.device.retrying(lambda: (self.rows(rows)[:, columns] @ other.rows(columns)).cpu().numpy())
+        return self.device.concurrently(
+            lambda: (self.on_device(rows, columns) @ other.on_device(columns)).cpu().numpy()
+        )

@@ -213,7 +213,7 @@ def test_all_threads_decode_a_matrix_for_a_gpu(gguf, tiny_gguf, insert_gpu, monk
 
     insert_gpu()
     model, name = read_model(file), "blk.0.ffn_up.weight"
-    monkeypatch.setattr(weights, "_PIECE_WEIGHTS", 1 << 14)
+    monkeypatch.setattr(weights, "_PIECE_WEIGHTS", 1 << 13)
     monkeypatch.setattr(weights, "decode", in_pairs)
     matrix = weights.Weights(network_of(model), open_device("auto", Reporter()), threads=2).matrix(name)
     tensor = model.tensors[name]

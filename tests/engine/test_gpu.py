@@ -1,5 +1,6 @@
 """A real GPU, against the CPU and transformers. Without one, all of these skip."""
 
+import math
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import transformers
 import ggufkit
 from fixtures.checkpoints import cosines, load_reference, run_reference, save_checkpoint
 from fixtures.families import all_cases
+from fixtures.ranks import launch
 from fixtures.readers import bytes_of, imatrix_difference
 from ggufkit.engine.generation import generate
 from ggufkit.engine.machine import Machine
@@ -29,6 +31,7 @@ needs_cuda = pytest.mark.skipif(not HAS_CUDA, reason="torch finds no CUDA GPU")
 CASES = all_cases()
 TEXT = ggufkit.Calibration(chunk_size=128, chunks=8)
 IDS = np.random.default_rng(0).integers(4, 250, 128).tolist()
+SMALL_MATRIX = "ggufkit.engine.device._SMALL_MATRIX"  # up to which matrices stay in float32
 BEST = {"effort": "best", "target_bpw": 5, "calibrate": TEXT, "threads": 2}
 
 
@@ -59,7 +62,8 @@ def test_generation_is_the_cpus(converted):
         assert on_gpu == generate(network, prompts, Machine(1), 8)
 
 
-def test_the_imatrix_is_the_cpus(converted, tmp_path):
+def test_the_imatrix_is_the_cpus(converted, tmp_path, monkeypatch):
+    monkeypatch.setattr(SMALL_MATRIX, math.inf)
     on_gpu, on_cpu = (
         ggufkit.compute_imatrix(converted[1].path, tmp_path / f"{name}.gguf", calibration=TEXT, device=name)
         for name in ("auto", "cpu")
@@ -67,16 +71,25 @@ def test_the_imatrix_is_the_cpus(converted, tmp_path):
     assert imatrix_difference(on_gpu.path, on_cpu.path) < 1e-3
 
 
-def test_best_effort_loses_what_it_does_on_the_cpu(converted, tmp_path):
+def test_an_imatrix_in_tf32_is_close_to_float32(tiny_gguf, tmp_path, monkeypatch):
+    exact = ggufkit.compute_imatrix(tiny_gguf, tmp_path / "cpu.gguf", calibration=TEXT, device="cpu")
+    monkeypatch.setattr(SMALL_MATRIX, 0)
+    on_gpu = ggufkit.compute_imatrix(tiny_gguf, tmp_path / "gpu.gguf", calibration=TEXT)
+    assert imatrix_difference(on_gpu.path, exact.path) < 2e-3  # bfloat16 gives over twice that
+
+
+def test_best_effort_loses_what_it_does_on_the_cpu(converted, tmp_path, monkeypatch):
     source = converted[1].path
     size = ggufkit.quantize_model(source, "Q4_K_M", tmp_path, dry_run=True).size
     options = BEST | {"target_bpw": None, "target_size": size}
-    files = [
-        ggufkit.quantize_model(source, output=tmp_path / f"{name}.gguf", device=name, **options).path
-        for name in ("auto", "cpu")
-    ]
-    on_gpu, on_cpu = (np.square(outputs(file, "cpu") - outputs(source, "cpu")).mean() for file in files)
-    assert on_gpu < 1.5 * on_cpu
+
+    def error(device):
+        file = ggufkit.quantize_model(source, output=tmp_path / f"{device}.gguf", device=device, **options)
+        return np.square(outputs(file.path, "cpu") - outputs(source, "cpu")).mean()
+
+    on_cpu = error("cpu")
+    monkeypatch.setattr(SMALL_MATRIX, 0)
+    assert error("auto") < 1.5 * on_cpu
 
 
 def test_evaluation_is_the_cpus(tiny_gguf, tmp_path):
@@ -101,6 +114,17 @@ def test_an_interrupted_run_gives_the_bytes_of_a_whole_one(tiny_gguf, tmp_path):
     assert resumed.path.read_bytes() == whole.path.read_bytes()
 
 
+@pytest.mark.slow
+@needs_cuda
+def test_two_ranks_give_the_imatrix_of_one(gguf, tiny_gguf, tmp_path):
+    """Through NCCL, if each has a GPU."""
+    command = "imatrix", tiny_gguf, "-c", 128, "--chunks", 8, "--device", "cuda", "-o", "imatrix.gguf"
+    first, second = launch(tmp_path, [[command]] * 2)
+    assert first.status == second.status == 0, first.err + second.err
+    gguf(*command)
+    assert imatrix_difference(first.folder / "imatrix.gguf", "imatrix.gguf") < 1e-4
+
+
 @pytest.fixture
 def leave_free():
     """Caps what torch's allocator takes from the GPU in this process."""
@@ -118,14 +142,8 @@ def leave_free():
 @needs_cuda
 def test_running_out_of_memory_changes_no_byte(gguf, tmp_path, leave_free):
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16}  # matrices of 67 MB
-    command = (
-        "imatrix",
-        save_checkpoint(tmp_path / "wide", dtype="bfloat16", **sizes),
-        "--chunks",
-        4,
-        "-t",
-        2,
-    )
+    checkpoint = save_checkpoint(tmp_path / "wide", dtype="bfloat16", **sizes)
+    command = "imatrix", checkpoint, "-c", 64, "--chunks", 4, "-t", 2
     gguf(*command, "-o", "roomy.gguf")
     leave_free(200e6)
     done = gguf(*command, "-o", "tight.gguf")

@@ -95,7 +95,7 @@ class _Differentiated(Matmuls):
         def backward(gradient: Tensor) -> Tensor:
             self._record(name, expert or 0, inputs, inputs, tokens, gradient)
             if self._exact:
-                return device.matmul(gradient, weights.transposed(name, expert))
+                return device.matmul(gradient, weights.transposed(name, expert), weights.bits)
             transposed = weights.low_precision(name, expert, transposed=True)
             return LowPrecision.of(gradient, device).matmul(transposed)
 

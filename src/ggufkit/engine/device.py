@@ -4,8 +4,9 @@ import re
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
+from contextlib import nullcontext, suppress
 from enum import StrEnum
-from functools import partial
+from functools import cached_property, partial
 from typing import Literal, Protocol
 from weakref import WeakSet
 
@@ -19,6 +20,7 @@ from ggufkit.format.model import Floats
 from ggufkit.runtime.errors import GgufkitError
 from ggufkit.runtime.progress import Reporter
 from ggufkit.runtime.threads import Job, Result, in_order
+from ggufkit.runtime.torch_modes import tf32
 
 _OUT_OF_MEMORY = re.compile("out of memory|_ALLOC_FAILED")  # MPS and cuBLAS have no class of their own for it
 _SMALL_MATRIX = 1 << 18  # values, up to which a narrower type saves less time than it costs
@@ -72,14 +74,14 @@ class Device:
 
     def matrix_type(self, values: int, bits: Bits) -> torch.dtype:
         """The fastest type that is precise enough, for a matrix of so many values."""
-        if bits == 32 or (values <= _SMALL_MATRIX and self is CPU):
+        if bits == 32 or values <= _SMALL_MATRIX:
             return torch.float32
         if self.uses_our_kernels:
             return torch.int16 if bits == 16 else torch.int8
         return self.low_precision
 
-    def matmul(self, x: Tensor, weight: Matrix) -> Tensor:
-        """x · weightᵀ as float32, computed in the weight's type."""
+    def matmul(self, x: Tensor, weight: Matrix, bits: Bits = 32) -> Tensor:
+        """x · weightᵀ as float32, computed in the weight's type. Fewer `bits` allow a GPU's TF32."""
         return cpu.matmul(x, weight)
 
     def column_squares(self, x: Tensor) -> Tensor:
@@ -110,6 +112,10 @@ class Device:
         """`work` may be run again after an offload, so it must change nothing before its last allocation."""
         return work()
 
+    def concurrently(self, work: Callable[[], Result]) -> Result:
+        """As `retrying`, for short work of many threads, which would spend longer taking turns."""
+        return work()
+
     def map(
         self, pool: Executor, work: Callable[[Job], Result], jobs: Iterable[Job], ahead: int
     ) -> Iterator[Result]:
@@ -133,12 +139,16 @@ class Gpu(Device):
         self._reporter = reporter
         self._reported: set[Resident] = set()
         self._lock = threading.RLock()  # MPS takes one thread at a time
+        self._concurrent, self._concurrent_ended = 0, threading.Condition()
         self.end_pass()
+
+    @cached_property
+    def _is_ampere_or_later(self) -> bool:
+        return self.place.type == "cuda" and torch.cuda.get_device_capability(self.place)[0] >= 8
 
     @property
     def low_precision(self) -> torch.dtype:
-        is_native = self.place.type == "cuda" and torch.cuda.get_device_capability(self.place)[0] >= 8
-        return torch.bfloat16 if is_native else torch.float32
+        return torch.bfloat16 if self._is_ampere_or_later else torch.float32
 
     @property
     def has_int8(self) -> bool:
@@ -148,9 +158,19 @@ class Gpu(Device):
     def uses_our_kernels(self) -> bool:
         return False
 
-    def matmul(self, x: Tensor, weight: Matrix) -> Tensor:
+    @property
+    def calibration_bits(self) -> Bits:
+        return 8 if self._is_ampere_or_later else 16
+
+    def matrix_type(self, values: int, bits: Bits) -> torch.dtype:
+        """For 16 bits, TF32 has an eighth of bfloat16's error, and the range that float16 lacks."""
+        return super().matrix_type(values, bits) if bits == 8 else torch.float32
+
+    def matmul(self, x: Tensor, weight: Matrix, bits: Bits = 32) -> Tensor:
         assert isinstance(weight, Tensor)
-        return torch.nn.functional.linear(x.to(weight.dtype), weight).float()
+        in_tf32 = bits == 16 and weight.numel() > _SMALL_MATRIX and self._is_ampere_or_later
+        with tf32() if in_tf32 else nullcontext():
+            return torch.nn.functional.linear(x.to(weight.dtype), weight).float()
 
     def column_squares(self, x: Tensor) -> Tensor:
         return x.square().sum(0)
@@ -172,6 +192,21 @@ class Gpu(Device):
                         raise torch_failure(self.name, error) from error
                 self._offload()  # not in the handler, whose traceback holds the work's tensors
 
+    def concurrently(self, work: Callable[[], Result]) -> Result:
+        """Once anything has been offloaded, there is room for only one thread's work."""
+        with self._concurrent_ended:
+            is_roomy = self.keeps(Resident.ACTIVATIONS)
+            self._concurrent += is_roomy
+        if is_roomy:
+            try:
+                with suppress(RuntimeError):  # `retrying` meets it again
+                    return work()
+            finally:
+                with self._concurrent_ended:
+                    self._concurrent -= 1
+                    self._concurrent_ended.notify()
+        return self.retrying(work)
+
     def map(
         self, pool: Executor, work: Callable[[Job], Result], jobs: Iterable[Job], ahead: int
     ) -> Iterator[Result]:
@@ -183,7 +218,10 @@ class Gpu(Device):
                 f"{self.name} has too little free memory for one matrix and one batch.",
                 "Free some, or use --device cpu.",
             )
-        holders = list(self.holders[kind := self._resident.pop()])
+        with self._concurrent_ended:
+            kind = self._resident.pop()
+            self._concurrent_ended.wait_for(lambda: not self._concurrent)
+        holders = list(self.holders[kind])
         if holders and kind not in self._reported:
             self._reported.add(kind)
             self._reporter.note(f"{self.name} ran out of memory, so {kind} are offloaded.")

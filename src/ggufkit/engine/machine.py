@@ -44,7 +44,8 @@ class Machine:
         """Workers that each take a whole batch.
 
         That keeps every core busy in the small operations between matmuls too, and keeps the two
-        libraries' thread pools from spinning against each other.
+        libraries' thread pools from spinning against each other. Beside a GPU, all cores may be encoding
+        the weights that it waits for, so numpy's BLAS keeps to the thread that calls it.
         """
         settle_vector_math()
         count = max(1, min(self.threads, batches))
@@ -53,7 +54,7 @@ class Machine:
             torch.set_num_threads(each)
             with (
                 full_precision(),  # the environment can turn TF32 on as torch is imported
-                threadpool_limits(each, "blas"),
+                threadpool_limits(each if self.device is CPU else 1, "blas"),
                 ThreadPoolExecutor(min(count, self.ahead), "", torch.set_num_threads, (each,)) as pool,
             ):
                 yield pool

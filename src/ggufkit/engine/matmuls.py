@@ -21,7 +21,7 @@ class Matmuls:
     def linear(self, name: str, expert: int | None, x: Tensor, tokens: Tokens) -> Tensor:
         """x has a row for each of the real tokens, so padding enters no statistic."""
         self._hook(name, expert or 0, x, tokens)
-        return self.weights.device.matmul(x, self.weights.matrix(name, expert))
+        return self.weights.device.matmul(x, self.weights.matrix(name, expert), self.weights.bits)
 
     def embed(self, name: str, ids: Tensor, tokens: Tokens) -> Tensor:
         """Likewise, `ids` are those of the real tokens."""

@@ -39,7 +39,7 @@ def load(tensor: Tensor, kind: torch.dtype = torch.float32, threads: int = 1) ->
         else:
             part.copy_(torch.from_numpy(decode(stored, tensor.type)))
 
-    pieces = list(tensor.row_ranges(_PIECE_WEIGHTS))
+    pieces = list(tensor.row_ranges(_PIECE_WEIGHTS * min(threads, 2)))  # many threads queue for Python's lock
     if min(threads, len(pieces)) == 1:
         list(map(fill, pieces))
     else:
@@ -72,7 +72,7 @@ class Weights:
         self._readers = 1 if device is CPU else threads
         self._network = network
         self._tensors = dict(network.model.tensors)
-        self._bits: Bits = bits
+        self.bits: Bits = bits
         self._room = room
         self._locks: dict[Hashable, threading.Lock] = {}
         self._small: dict[str, torch.Tensor] = {}
@@ -123,7 +123,7 @@ class Weights:
 
         def make() -> LowPrecision:
             if self.device.matrix_type(part.weight_count, 8) == torch.int8:
-                is_loaded = self._bits == 8 and not transposed
+                is_loaded = self.bits == 8 and not transposed
                 found = (
                     self.matrix(name, expert) if is_loaded else _load_integers(part, torch.int8, transposed)
                 )
@@ -136,7 +136,7 @@ class Weights:
 
     def matrix_bytes(self, name: str) -> int:
         count = self._tensor(name).weight_count // self._network.experts(name)
-        return count * self.device.matrix_type(count, self._bits).itemsize
+        return count * self.device.matrix_type(count, self.bits).itemsize
 
     def bytes_of(self, stages: Iterable[Stage]) -> int:
         names = (tensor.name for stage in stages for tensor in stage.matrices)
@@ -205,11 +205,15 @@ class Weights:
 
     def _read(self, tensor: Tensor, expert: int | None) -> Matrix:
         part = _part(tensor, expert)
-        kind = self.device.matrix_type(part.weight_count, self._bits)
+        kind = self.device.matrix_type(part.weight_count, self.bits)
+        if self.device.memory and (stored := _TORCH_TYPES.get(part.type, kind)).itemsize < kind.itemsize:
+            kind = stored  # the GPU widens it, which halves the upload
         return load(part, kind, self._readers) if kind.is_floating_point else _load_integers(part, kind)
 
     def _uploaded(self, matrix: Matrix) -> Matrix:
-        return self.device.upload(matrix) if isinstance(matrix, torch.Tensor) else matrix
+        if self.device is CPU or not isinstance(matrix, torch.Tensor):
+            return matrix
+        return self.device.upload(matrix).to(self.device.matrix_type(matrix.numel(), self.bits))
 
     def _tensor(self, name: str) -> Tensor:
         if name not in self:

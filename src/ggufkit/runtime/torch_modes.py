@@ -44,3 +44,15 @@ def full_precision() -> Iterator[None]:
         settings.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         torch.set_float32_matmul_precision("highest")
         yield
+
+
+@contextmanager
+def tf32() -> Iterator[None]:
+    """For CUDA's products alone, within `full_precision`."""
+    import torch
+
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = False

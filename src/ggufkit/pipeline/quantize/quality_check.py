@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 
 from ggufkit.corpus.chunks import longest_chunk
 from ggufkit.engine.batch import Chunks
-from ggufkit.engine.device import Device
+from ggufkit.engine.device import CPU, Device
 from ggufkit.engine.footprint import forward_footprint
 from ggufkit.engine.machine import Machine
 from ggufkit.engine.network import Network
@@ -91,7 +91,7 @@ class Checker:
     def _score(self) -> Scorer:
         return scorer_against(self._source, self._held_out.chunks, self._machine, self._store, self._reporter)
 
-    def _errors_of(self, plain: FilePlan, importance: Importances, pool: Executor) -> Doubles | None:
+    def _errors_of(self, plain: FilePlan, importance: Importances, pool: Executor | None) -> Doubles | None:
         """It is never written: its rows are encoded when they are read."""
         if (types := tuple(choice.type for choice in plain.choices)) not in self._plain_errors:
             encoder = lru_cache(_ENCODERS)(
@@ -111,7 +111,8 @@ class Checker:
         source, held_out, reporter = self._source, self._held_out, self._reporter
         if not held_out.chunks:
             return None
-        with threadpool_limits(1, "blas"), ThreadPoolExecutor(self._machine.ahead) as pool:
+        with threadpool_limits(1, "blas"), ThreadPoolExecutor(self._machine.ahead) as cores:
+            pool = cores if self._machine.device is CPU else None  # beside a GPU, all threads read anyway
             written = [(tensor := file.written(name), tensor.values) for name in source.tensors]
             ours = self._score(_with_values(source, written, pool), "the new file")
             theirs = self._errors_of(plain, importance, pool) if plain else None
@@ -166,17 +167,18 @@ def _rounded(choice: Choice, encoder: Callable[[str], Encoder], start: int, stop
 
 
 def _with_values(
-    model: Model, tensors: Sequence[tuple[Tensor, Callable[[int, int], Floats]]], pool: Executor
+    model: Model, tensors: Sequence[tuple[Tensor, Callable[[int, int], Floats]]], pool: Executor | None
 ) -> Model:
-    """Those tensors' rows come from their functions, on all cores: the runner's workers wait for them."""
+    """Those tensors' rows come from their functions, on any `pool`: the runner's workers wait for them."""
 
     def replaced(tensor: Tensor, values: Callable[[int, int], Floats]) -> Tensor:
         step = 16 * max(1, _PIECE_WEIGHTS // (16 * tensor.row_length))
 
         def read(start: int, stop: int) -> Bytes:
             starts = range(start, stop, step)
-            pieces = (pool.map if len(starts) > 1 else map)(values, starts, [*starts[1:], stop])
-            return np.concatenate(list(pieces)).view(np.uint8)
+            if pool is None or len(starts) == 1:
+                return np.ascontiguousarray(values(start, stop)).view(np.uint8)
+            return np.concatenate(list(pool.map(values, starts, [*starts[1:], stop]))).view(np.uint8)
 
         return Tensor(tensor.name, tensor.shape, TensorType.F32, read)
 
