@@ -20,8 +20,8 @@ from ggufkit.engine.ops import run_stage
 from ggufkit.engine.outliers import clipping, norms, scaled
 from ggufkit.engine.runner import make_batches
 from ggufkit.engine.weights import Weights
-from ggufkit.format.model import Floats
 from ggufkit.quantize.gptq.factors import Hessian, hessians_of
+from ggufkit.quantize.gptq.mirror import Mirror
 from ggufkit.quantize.gptq.outer_products import OuterProducts
 from ggufkit.runtime.threads import Result
 
@@ -38,7 +38,7 @@ class Statistics:
     """
 
     hessians: dict[int, Hessian]
-    error: Floats | None = None
+    error: Mirror | None = None
     error_is_output: bool = False
 
 
@@ -69,10 +69,8 @@ class LayerInputs:
     def measure(self, stage: Stage, name: str, first_token: float, is_last: bool) -> Statistics:
         """For the last matrix of a step, the reference also finishes it, which saves running it again."""
         device = self._machine.device
-        self.weights.upload([stage])
         if self._network.roles[name].is_stack:  # the two models send different tokens to each expert
             return self._measure_experts(stage, name)
-        self._weights[_REFERENCE].upload([stage])
         is_residual = stage.step.residual and stage.groups[-1] == (name,)
 
         def inputs(index: int) -> tuple[Tensor, Tensor]:
@@ -97,7 +95,7 @@ class LayerInputs:
             errors.add(error, y)
         self._reference_has_advanced, self._has_last_input = is_last, is_residual
         found = hessians_of({"inputs": hessian, "errors": errors}, self._machine.group)
-        return Statistics({0: found["inputs"]}, found["errors"].sums, is_residual)
+        return Statistics({0: found["inputs"]}, Mirror(found["errors"].sums, device), is_residual)
 
     def advance(self, stage: Stage) -> None:
         """Takes both models through a step whose matrices have all been quantized."""

@@ -47,12 +47,12 @@ class Mirror:
             self._stale = []
             return self._copy[part]
 
-    def combined(self, factors: Floats, rows: slice) -> Floats:
+    def combined(self, factors: Floats, rows: slice = slice(None)) -> Floats:
         """factors · values[rows]"""
         if (device := self.device) is CPU:
             return factors @ self.values[rows]
         return device.concurrently(
-            lambda: (device.upload(torch.from_numpy(factors)) @ self.on_device(rows)).cpu().numpy()
+            lambda: device.download(device.upload(torch.from_numpy(factors)) @ self.on_device(rows))
         )
 
     def times(self, other: "Mirror", rows: slice, columns: slice) -> Floats:

@@ -66,8 +66,9 @@ class _Yaqa:
             for batch in self._batches():
                 self._round_batch(batch, errors, blocks, is_first=not sweep)
         places = np.argsort(self.rows.order)
-        data = np.concatenate([blocks[start].pack() for start in sorted(blocks)])
-        return QuantizedTensor(data[places], (self.weights - errors.values)[places])
+        data = np.concatenate(list(self.pool.map(lambda start: blocks[start].pack(), sorted(blocks))))
+        sample = places[:GPTQ_JOB_ROWS]
+        return QuantizedTensor(data[places], self.weights[sample] - errors.values[sample])
 
     def _batches(self) -> Iterator[slice]:
         """No row makes up for the last batch, so they shrink toward the end."""

@@ -210,13 +210,7 @@ class _Gptq:
         """As in Qronos: toward the weights that give the reference's output from the quantized input."""
         if (error := statistics.error) is None:
             return weights
-        device = self.machine.device
-
-        def output_error() -> Floats:
-            x, weight = (device.upload(torch.from_numpy(matrix)) for matrix in (weights, error.T))
-            return device.download(device.matmul(x, weight))
-
-        missing = error[rows] if statistics.error_is_output else device.retrying(output_error)
+        missing = error.values[rows] if statistics.error_is_output else error.combined(weights)
         pieces = np.array_split(missing, self.machine.threads if columns.device is CPU else 1)
         shifts = self.pool.map(columns.solve, pieces)
         return shifted(weights, _CORRECTION * np.concatenate(list(shifts)))

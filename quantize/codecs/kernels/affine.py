@@ -8,6 +8,7 @@ from ggufkit.quantize.codecs.kernels.tiles import clamp, load_tile, reciprocal
 from ggufkit.simd import LANES
 from ggufkit.simd.jit import helper, kernel
 from ggufkit.simd.lanes import Lanes, load, maximum, minimum, rint, splat, store, where
+from ggufkit.simd.memory import aligned
 from ggufkit.simd.registers import Vector, column_sums
 
 # Where each of a trial's vectors is: those that `_code_terms` takes, its sums, and the step.
@@ -145,8 +146,8 @@ def fit_affine(
     """
     sub_length, stride = rows.shape[1] // len(steps), steps.shape[1]
     length = sub_length * sub_count
-    tile = np.empty(length * LANES, np.float32)
-    extents, trials = np.empty((3, sub_count * LANES), np.float32), np.empty(len(insets) * _TRIAL, np.float32)
+    tile = aligned(length * LANES)
+    extents, trials = aligned(3 * sub_count * LANES).reshape(3, -1), aligned(len(insets) * _TRIAL)
     means, lows, plain_steps = extents[0], extents[1], extents[2]
     for row in range(0, len(rows), LANES):
         for block in range(len(ds)):

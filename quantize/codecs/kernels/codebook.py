@@ -27,6 +27,7 @@ from ggufkit.simd.lanes import (
     store,
     where,
 )
+from ggufkit.simd.memory import aligned
 
 Run = tuple[Floats, Floats]  # the tiles of its targets' magnitudes and signs
 
@@ -128,9 +129,9 @@ def search_entries(
     columns, stride = weights.shape
     length, entry_length = columns // len(scales), columns // len(codes)
     trials, has_feedback = search.trials, len(feedback) > 0
-    candidates = np.empty(len(search.scale_changes) * len(search.deltas) * CANDIDATE_FLOATS, np.float32)
-    errors, memory = np.empty(columns * LANES, np.float32), np.empty(WORKING_FLOATS, np.float32)
-    tiles, roots = np.empty((6, length * LANES), np.float32), np.sqrt(importance)
+    candidates = aligned(len(search.scale_changes) * len(search.deltas) * CANDIDATE_FLOATS)
+    errors, memory = aligned(columns * LANES), aligned(WORKING_FLOATS)
+    tiles, roots = aligned(6 * length * LANES).reshape(6, -1), np.sqrt(importance)
     sub_targets, magnitudes, signs = tiles[0], tiles[1], tiles[2]
     run_targets, found = tiles[3], (tiles[4], tiles[5])
     for row in range(0, stride, LANES):

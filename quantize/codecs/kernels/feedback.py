@@ -12,18 +12,20 @@ from ggufkit.quantize.codecs.kernels.scales import storable
 from ggufkit.quantize.codecs.kernels.sweep import Problem, Span
 from ggufkit.quantize.codecs.kernels.tiles import (
     feed_back,
-    nearest_level,
     raised_code,
     reciprocal,
 )
 from ggufkit.simd import LANES
 from ggufkit.simd.jit import helper, kernel
 from ggufkit.simd.lanes import ROUNDER, Lanes, load, maximum, minimum, splat, store, where
+from ggufkit.simd.levels import nearest_level
+from ggufkit.simd.memory import aligned
 
 _GROUP = 4  # trials that are rounded together
 # Where each of a trial's vectors is kept, and how many floats they take.
 _STEP, _INVERSE, _OFFSET, _LOSS, _TRIAL = range(0, 5 * LANES, LANES)
 
+_Group = tuple[Lanes, Lanes, Lanes, Lanes]  # a vector for each trial
 _Search = tuple[Floats, Floats, Floats, int]  # levels, their boundaries, candidates and the scale limit
 _Scales = tuple[Floats, Floats, Floats, Floats]  # each [sub-block, row]: steps, offsets, d and dmin
 
@@ -31,6 +33,40 @@ _Scales = tuple[Floats, Floats, Floats, Floats]  # each [sub-block, row]: steps,
 @helper
 def _storable(value: Lanes, d: Lanes, low: int, high: int) -> Lanes:
     return storable(value, d, reciprocal(d), low, high)
+
+
+@helper
+def _trials_of(values: Floats, at: int, stride: int) -> _Group:
+    return (
+        load(values, at),
+        load(values, at + stride),
+        load(values, at + 2 * stride),
+        load(values, at + 3 * stride),
+    )
+
+
+@helper
+def _plus(sums: _Group, errors: _Group, factor: float) -> _Group:
+    (a, b, c, d), (e, f, g, h) = sums, errors
+    return a + e * factor, b + f * factor, c + g * factor, d + h * factor
+
+
+@helper
+def _round_column(
+    targets: _Group, weight: Lanes, cost: float, grid: tuple[Floats, Floats], trials: Floats, errors: Floats
+) -> None:
+    (a, b, c, d), (levels, boundaries) = targets, grid
+    for trial in range(_GROUP):
+        at, target = trial * _TRIAL, a
+        a, b, c = b, c, d
+        offset, inverse = load(trials, at + _OFFSET), load(trials, at + _INVERSE)
+        if len(boundaries):
+            level = nearest_level((target + offset) * inverse, levels, boundaries)
+        else:
+            level = raised_code(target + offset, inverse, levels[0], levels[len(levels) - 1]) - ROUNDER
+        value = level * load(trials, at + _STEP) - offset
+        store(errors, trial * LANES, weight - value)
+        store(trials, at + _LOSS, load(trials, at + _LOSS) + (target - value) * (target - value) * cost)
 
 
 @helper
@@ -47,26 +83,19 @@ def _round_sub_block(
 
     The tiles hold weights and targets. One trial alone would wait for each of its sums.
     """
-    (weights, targets), (start, stop), (levels, boundaries) = tiles, span, grid
-    low, high, factors = levels[0], levels[len(levels) - 1], feedback[start:stop, start:stop]
-    for place in range(stop - start - 1, -1, -1):
-        a = b = c = d = load(targets, (start + place) * LANES)
-        for done in range(stop - start - 1, place, -1):
-            at, factor = done * _GROUP * LANES, factors[np.uintp(place), np.uintp(done)]
-            a, b = a + load(errors, at) * factor, b + load(errors, at + LANES) * factor
-            c, d = c + load(errors, at + 2 * LANES) * factor, d + load(errors, at + 3 * LANES) * factor
-        weight, cost = load(weights, (start + place) * LANES), costs[np.uintp(start + place)]
-        for trial in range(_GROUP):
-            at, target = trial * _TRIAL, a
-            a, b, c = b, c, d
-            offset, inverse = load(trials, at + _OFFSET), load(trials, at + _INVERSE)
-            if len(boundaries):
-                level = nearest_level((target + offset) * inverse, levels, boundaries)
-            else:
-                level = raised_code(target + offset, inverse, low, high) - ROUNDER
-            value = level * load(trials, at + _STEP) - offset
-            store(errors, (place * _GROUP + trial) * LANES, weight - value)
-            store(trials, at + _LOSS, load(trials, at + _LOSS) + (target - value) * (target - value) * cost)
+    (weights, targets), (start, stop), size = tiles, span, _GROUP * LANES
+    for last in range(stop - 1, start, -2):  # two columns share the loads of the errors before them
+        to_a, to_b = feedback[np.uintp(last)], feedback[np.uintp(last - 1)]
+        a, b = _trials_of(targets, last * LANES, 0), _trials_of(targets, (last - 1) * LANES, 0)
+        for done in range(stop - 1, last, -1):
+            made = _trials_of(errors, (done - start) * size, LANES)
+            a, b = _plus(a, made, to_a[np.uintp(done)]), _plus(b, made, to_b[np.uintp(done)])
+        at = (last - start) * size
+        _round_column(a, load(weights, last * LANES), costs[np.uintp(last)], grid, trials, errors[at:])
+        b = _plus(b, _trials_of(errors, at, LANES), to_b[np.uintp(last)])
+        _round_column(
+            b, load(weights, (last - 1) * LANES), costs[np.uintp(last - 1)], grid, trials, errors[at - size :]
+        )
 
 
 @helper
@@ -134,11 +163,11 @@ def round_span(problem: Problem, span: Span, costs: Floats, search: _Search, sca
     """Rounds its panels, and updates the steps and offsets. `costs` are the problem's, normalised."""
     (columns, stride), size = problem.weights.shape, tile_size(problem)
     length, panel = columns // len(scales[0]), problem.feedback.shape[1]
-    tiles, weights = np.zeros((PANEL_TILES, size), np.float32), np.empty(size, np.float32)
-    work = np.zeros((5, max(size, _GROUP * max(_TRIAL, length * LANES))), np.float32)
-    for row in range(0, stride, LANES):
-        for stop in range(span.stop, span.start, -panel):
-            start = max(stop - panel, span.start)
+    tiles, weights = aligned(PANEL_TILES * size).reshape(PANEL_TILES, -1), aligned(size)
+    work = aligned(5 * max(size, _GROUP * max(_TRIAL, length * LANES))).reshape(5, -1)
+    for stop in range(span.stop, span.start, -panel):
+        start = max(stop - panel, span.start)
+        for row in range(0, stride, LANES):
             first, loss = start // length * stride + row, aim_tile(problem, span, start, stop, row, tiles)
             read_tile(problem.weights, start, stop, row, weights)
             for at in range(0, (stop - start) * LANES, LANES):  # rounding feeds errors back into its copy

@@ -3,14 +3,13 @@
 As numpy operations these would take Python's lock twenty times a panel, which many cores would queue for.
 """
 
-import numpy as np
-
 from ggufkit.format.model import Floats
 from ggufkit.quantize.codecs.kernels.sweep import Problem, Span
 from ggufkit.quantize.codecs.kernels.tiles import feed_back, store_tile
 from ggufkit.simd import LANES
 from ggufkit.simd.jit import helper, kernel
 from ggufkit.simd.lanes import Lanes, load, splat, store, where
+from ggufkit.simd.memory import aligned
 
 _AT_ONCE = 4  # columns, in `feed_back`
 PANEL_TILES = 3  # that `aim_tile` and `settle_tile` work in: the targets, and two spare ones
@@ -92,7 +91,7 @@ def settle_tile(
 @kernel
 def aim(problem: Problem, span: Span, start: int, targets: Floats, losses: Floats) -> None:
     """For a codec that takes whole panels, as [column, row]."""
-    tiles = np.zeros((PANEL_TILES, tile_size(problem)), np.float32)
+    tiles = aligned(PANEL_TILES * tile_size(problem)).reshape(PANEL_TILES, -1)
     for row in range(0, len(losses), LANES):
         store(losses, row, aim_tile(problem, span, start, start + len(targets), row, tiles))
         store_tile(tiles[0], targets, 0, len(targets), row)
@@ -101,7 +100,7 @@ def aim(problem: Problem, span: Span, start: int, targets: Floats, losses: Float
 @kernel
 def settle(problem: Problem, span: Span, start: int, targets: Floats, tried: Floats, gains: Floats) -> None:
     """Likewise. `gains` come in as the losses from `aim`."""
-    tiles, count = np.zeros((PANEL_TILES, tile_size(problem)), np.float32), len(targets)
+    tiles, count = aligned(PANEL_TILES * tile_size(problem)).reshape(PANEL_TILES, -1), len(targets)
     for row in range(0, len(gains), LANES):
         read_tile(targets, 0, count, row, tiles[0])
         read_tile(tried, 0, count, row, tiles[2])

@@ -3,10 +3,12 @@
 import numpy as np
 
 from ggufkit.format.model import Bytes, Floats
-from ggufkit.quantize.codecs.kernels.tiles import nearest_level, raised_code, reciprocal
+from ggufkit.quantize.codecs.kernels.tiles import raised_code, reciprocal
 from ggufkit.simd import LANES
 from ggufkit.simd.jit import kernel
 from ggufkit.simd.lanes import ROUNDER, load, splat, store, total
+from ggufkit.simd.levels import nearest_level
+from ggufkit.simd.memory import aligned
 
 
 @kernel
@@ -16,7 +18,7 @@ def round_to_levels(
     """Give each weight the index of its nearest level. `steps` and `offsets` are [sub-block, row]."""
     (count, stride), row_length = steps.shape, rows.shape[1]
     low, high, is_long = levels[0], levels[len(levels) - 1], row_length > count * LANES
-    indexes, scales = np.empty(len(levels), np.float32), np.empty((2, count * LANES), np.float32)
+    indexes, scales = np.empty(len(levels), np.float32), aligned(2 * count * LANES).reshape(2, -1)
     for index in range(len(levels)):
         indexes[index] = index
     inverses, tile_offsets = scales[0], scales[1]

@@ -4,10 +4,12 @@ import numpy as np
 
 from ggufkit.format.model import Floats
 from ggufkit.quantize.codecs.kernels.scales import change_d, given_or, storable, to_d, to_half
-from ggufkit.quantize.codecs.kernels.tiles import load_tile, nearest_level, raised_code, reciprocal
+from ggufkit.quantize.codecs.kernels.tiles import load_tile, raised_code, reciprocal
 from ggufkit.simd import LANES
 from ggufkit.simd.jit import helper, kernel
 from ggufkit.simd.lanes import ROUNDER, Lanes, load, maximum, minimum, splat, store, where
+from ggufkit.simd.levels import nearest_level
+from ggufkit.simd.memory import aligned
 from ggufkit.simd.registers import Vector, column_sums
 
 # Where each of a trial's vectors is: those that `_even_terms` takes, Σ w·q·x and Σ w·q², and the step's share
@@ -97,9 +99,9 @@ def fit_symmetric(
     """
     sub_length, stride = rows.shape[1] // len(steps), steps.shape[1]
     length = sub_length * sub_count
-    tile = np.empty(length * LANES, np.float32)
-    peaks = np.empty(sub_count * LANES, np.float32)
-    trials = np.empty(len(peak_levels) * _TRIAL, np.float32)
+    tile = aligned(length * LANES)
+    peaks = aligned(sub_count * LANES)
+    trials = aligned(len(peak_levels) * _TRIAL)
     for index in range(len(peak_levels)):
         store(trials, index * _TRIAL + _LOW, splat(ROUNDER + levels[0]))
         store(trials, index * _TRIAL + _HIGH, splat(ROUNDER + levels[-1]))

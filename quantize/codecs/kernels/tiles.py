@@ -19,6 +19,7 @@ from ggufkit.simd.lanes import (
     store,
     where,
 )
+from ggufkit.simd.memory import aligned
 from ggufkit.simd.transpose import transpose_8x8
 
 _BAND = 256  # columns that are transposed at once
@@ -49,7 +50,7 @@ def store_tile(tile: Floats, columns: Floats, first_column: int, length: int, fi
 @kernel
 def transpose(rows: Floats, columns: Floats) -> None:
     """`columns` has room for whole tiles of rows."""
-    tile = np.empty(_BAND * LANES, np.float32)
+    tile = aligned(_BAND * LANES)
     for column in range(0, len(columns), _BAND):
         length = min(_BAND, len(columns) - column)
         for row in range(0, len(rows), LANES):
@@ -106,12 +107,3 @@ def feed_back(
         store(targets, at + LANES, b)
         store(targets, at + 2 * LANES, c)
         store(targets, at + 3 * LANES, d)
-
-
-@helper
-def nearest_level(x: Lanes, levels: Floats, boundaries: Floats) -> Lanes:
-    """The one of 16 unevenly spaced `levels` whose span between `boundaries` holds x."""
-    level = where(x > boundaries[0], levels[1], levels[0])
-    for index in range(1, 15):
-        level = where(x > boundaries[index], levels[index + 1], level)
-    return level

@@ -14,6 +14,7 @@ from ggufkit.format.model import Floats
 from ggufkit.simd import LANES
 from ggufkit.simd.jit import helper, kernel
 from ggufkit.simd.lanes import load, shuffled, splat, store
+from ggufkit.simd.memory import aligned
 from ggufkit.simd.registers import Vector
 
 # Rows of the left side, against panels of the right. Loads limit the speed, so the sums fill the registers.
@@ -149,9 +150,7 @@ def multiply(
 ) -> None:
     """Fills the columns of `out` that the right side's panels from `first` to `stop` give."""
     blocks, panels, words, _ = left.shape
-    memory = np.empty((_PANELS * LANES + 1) * LANES, np.float32)
-    padding = -np.intp(memory.ctypes.data) // 4 % LANES  # up to a cache line
-    sums = memory[padding : padding + _PANELS * LANES * LANES]
+    sums = aligned(_PANELS * LANES * LANES)
     group = _PANELS * max(1, _CACHED_BYTES // (4 * _PANELS * words * LANES * blocks))
     for start in range(first, stop, group):
         for panel in range(panels):
