@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cache, cached_property, partial, reduce
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from ggufkit.quantize.codecs.kernels import HALF_LEAST, HALF_MAX, RUN
 from ggufkit.quantize.codecs.layouts import CodebookFields, Parts, side_by_side
 from ggufkit.quantize.codecs.wide_search import Attempt, refit_non_gaussian
 from ggufkit.simd import LANES
+
+if TYPE_CHECKING:
+    from ggufkit.quantize.codecs.kernels.codebook import Search
 
 _SCALE_CHANGES = (0, -2, 2, -4, 4, -6, 6, -8, 8)  # what the search adds to a guessed scale
 _GPTQ_SCALE_CHANGES, _GPTQ_SHORTLIST = (*_SCALE_CHANGES, 10), 6
@@ -102,10 +105,13 @@ class CodebookBlocks(Blocks):
     trusted: Floats  # [row]: 1 where the scales come from a wide search
 
     def round(self, is_wide: bool = False) -> None:
+        from ggufkit.quantize.codecs.kernels.codebook import search_entries  # imports Numba
+
         codec, weights, scales, levels = self.codec, self.weights, self.scales, self.levels
         columns, sub_blocks = codec.weighting(self.importance, len(weights))
         search = _search(codec, _SCALE_CHANGES, None if is_wide else codec.shortlist)
-        search(
+        search_entries(
+            search,
             weights,
             weights,
             np.empty((0, 0), np.float32),
@@ -123,19 +129,17 @@ class CodebookBlocks(Blocks):
         self.d = _to_half(products / squares).repeat(count, axis=0)
 
     def round_with_feedback(self, sweep: Sweep) -> None:
-        codec, search = self.codec, _search(self.codec, _GPTQ_SCALE_CHANGES, _GPTQ_SHORTLIST)
+        from ggufkit.quantize.codecs.kernels.codebook_feedback import round_span  # imports Numba
+
+        codec, order = self.codec, sweep.order
+        search = _search(codec, _GPTQ_SCALE_CHANGES, _GPTQ_SHORTLIST)
         length, entry_length = codec.sub_block_length, codec.entries.shape[1]
-        costs = codec.weighting(sweep.problem.costs, len(sweep.order)).columns
-        for panel in sweep.panels():
-            columns, weights = sweep.order[panel.columns], sweep.problem.weights[panel.columns]
-            sub_blocks, entries = columns[::length] // length, columns[::entry_length] // entry_length
-            kept = (self.scales, sub_blocks), (self.levels, columns), (self.codes, entries)
-            d, (scales, levels, codes) = self.d[sub_blocks], (array[part] for array, part in kept)
-            problem = weights, panel.targets, panel.feedback, costs[panel.columns]
-            search(*problem, self.trusted, d, scales, levels, codes)
-            is_better = sweep.settle(panel, weights - levels * (d * scales).repeat(length, axis=0))
-            for (array, part), new in zip(kept, (scales, levels, codes), strict=True):
-                array[part] = np.where(is_better, new, array[part])
+        costs = codec.weighting(sweep.problem.costs, len(order)).columns
+        sub_blocks, entries = order[::length] // length, order[::entry_length] // entry_length
+        d, found = self.d[sub_blocks], (self.scales[sub_blocks], self.levels[order], self.codes[entries])
+        for span in sweep.spans:
+            round_span(search, sweep.problem, span, costs, self.trusted, d, found)
+        self.scales[sub_blocks], self.levels[order], self.codes[entries] = found
 
     def values(self, count: int) -> Floats:
         tiles = slice(count + -count % LANES)
@@ -170,12 +174,12 @@ class CodebookBlocks(Blocks):
 
 
 @cache
-def _search(codec: CodebookCodec, scale_changes: tuple[int, ...], trials: int | None) -> Callable[..., None]:
-    """The kernel `search_entries`, given its first argument. Without `trials` it tries every candidate."""
-    from ggufkit.quantize.codecs.kernels.codebook import Search, search_entries  # imports Numba
+def _search(codec: CodebookCodec, scale_changes: tuple[int, ...], trials: int | None) -> "Search":
+    """Without `trials` it tries every candidate."""
+    from ggufkit.quantize.codecs.kernels.codebook import Search  # imports Numba
     from ggufkit.quantize.codecs.kernels.nearest_entry import index_entries
 
-    search = Search(
+    return Search(
         index_entries(codec.entries),
         codec.signs is not Signs.NONE,
         codec.signs is Signs.EVEN,
@@ -184,7 +188,6 @@ def _search(codec: CodebookCodec, scale_changes: tuple[int, ...], trials: int | 
         np.array(scale_changes, np.float32),
         trials or len(scale_changes) * len(codec.deltas),
     )
-    return partial(search_entries, search)
 
 
 def _sums(importance: Floats, a: Floats, b: Floats, length: int, are_squared: bool = False) -> Floats:
