@@ -12,7 +12,8 @@ from ggufkit.quantize.codecs.registry import BLOCK_CODECS, CODECS
 from ggufkit.runtime.budget import Footprint, Library
 from ggufkit.runtime.errors import BrokenModelError
 
-ENCODING = Footprint(0, each_job=40 << 20, libraries=(Library.NUMBA,))  # a job's rows in their several forms
+# A job holds its rows in several forms.
+ENCODING = Footprint(0, each_job=40 << 20, libraries=(Library.NUMBA, Library.ENCODERS))
 
 
 def encode_rows(

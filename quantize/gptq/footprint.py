@@ -105,7 +105,7 @@ def backward_footprints(network: Network, chunks: Chunks, device: Device, hessia
     disk = hidden_state_bytes(network, chunks) * (len(network.layer_stages) // 2 + 4) + stored * hessians
     held = max(embedding, *map(step_bytes, steps)) + component_bytes(network, chunks, device)
     layers = _of_batches(held + writing_footprint(model).fixed, job, device)
-    libraries = Library.TORCH, Library.NUMBA
+    libraries = Library.TORCH, Library.NUMBA, Library.ENCODERS  # which the estimate of time has tried
     return [
         replace(_of_batches(head, copies * logits + batch, device), libraries=libraries),
         replace(
@@ -179,4 +179,4 @@ def gptq_footprints(network: Network, chunks: Chunks, device: Device, file_size:
         return Footprint(fixed - block, block, most_jobs=blocks)
 
     kinds = dict.fromkeys(rounded(tensors[name], group) for group in groups for name in group)
-    return [replace(_of_batches(summed + header, job, device), disk=disk), *kinds]
+    return [replace(_of_batches(summed + header, job, device), disk=disk, libraries=(Library.GPTQ,)), *kinds]

@@ -65,6 +65,9 @@ def attention(
     """
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     # Not `enable_gqa`: on MPS, torch 2.6 ends the process on it, and not every fused kernel takes it.
+    in_blocks = q.is_cpu and causal and mask is None and not any(x.requires_grad for x in (q, k, v))
+    if in_blocks:  # a head's strided rows would not stay in the cache
+        k, v = k.contiguous(), v.contiguous()
     if (repeats := q.shape[1] // k.shape[1]) > 1:  # a single head is not copied
         k, v = (x[:, :, None].expand(-1, -1, repeats, -1, -1).flatten(1, 2) for x in (k, v))
 
@@ -87,7 +90,7 @@ def attention(
     )
     if score_mod or sinks is not None:
         return eager(q, k, v).transpose(1, 2)
-    if q.is_cpu and causal and mask is None and not any(x.requires_grad for x in (q, k, v)):
+    if in_blocks:
         return _causal_on_cpu(q, k, v, scale)
     mixed: Tensor = fused(q, k, v) if q.is_cpu else _Deterministic.apply(q, k, v, fused, eager)  # type: ignore[no-untyped-call]
     return mixed.transpose(1, 2)
@@ -95,7 +98,7 @@ def attention(
 
 def _causal_on_cpu(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     """torch's CPU kernel skips later keys only in blocks of 512, so it would compute all of a usual chunk."""
-    parts, k, v = [], k.contiguous(), v.contiguous()  # a head's strided rows would not stay in the cache
+    parts = []
     for start in range(0, q.shape[2], _QUERIES_AT_ONCE):
         queries = q[:, :, start : start + _QUERIES_AT_ONCE]
         stop = start + queries.shape[2]

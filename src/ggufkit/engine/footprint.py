@@ -7,6 +7,7 @@ import torch
 from ggufkit.engine.batch import Chunks, batched
 from ggufkit.engine.delta_rule import BLOCK
 from ggufkit.engine.device import CPU, Bits, Device
+from ggufkit.engine.hparams import LATENT_HEADS
 from ggufkit.engine.network import Network, Role
 from ggufkit.format.model import TensorInfo
 from ggufkit.runtime.budget import Footprint, Library
@@ -36,11 +37,12 @@ def hidden_state_bytes(network: Network, chunks: Chunks) -> int:
     return FLOAT * network.hparams.activation_size * sum(map(len, chunks))
 
 
-def _held_outputs(network: Network) -> float:
+def _held_outputs(network: Network, without: Role | None = None) -> float:
     """The most outputs per token that one step holds. Experts take turns, the busiest with twice the mean."""
 
     def share(name: str) -> float:
-        return min(1, 2 / network.experts(name)) if network.roles[name] is Role.EXPERTS else 1
+        role = network.roles[name]
+        return min(1, 2 / network.experts(name)) if role is Role.EXPERTS else role is not without
 
     return max(
         sum(outputs_per_token(network, [t]) * share(t.name) for t in stage.matrices)
@@ -71,7 +73,13 @@ def kept_states_per_token(network: Network) -> float:
 
 
 def _token_bytes(network: Network, chunks: Chunks) -> int:
-    values = 6 * network.hparams.activation_size + max(2 * _held_outputs(network), 8 * network.hparams.q_dim)
+    hparams, outputs = network.hparams, _held_outputs(network)
+    held = max(2 * outputs, 8 * hparams.q_dim)
+    if not all(layer.cache.has_values for layer in network.layers.values()):
+        # Latent attention holds most of its outputs only while a step is partly loaded.
+        others = 2 * _held_outputs(network, without=Role.PER_HEAD)
+        held = max(others, outputs + 4 * min(LATENT_HEADS, hparams.heads) * hparams.head_dim)
+    values = 6 * hparams.activation_size + held
     return int(FLOAT * (values + scores_per_token(network, chunks) + _states_per_token(network, chunks)))
 
 

@@ -12,6 +12,7 @@ from ggufkit.runtime.errors import GgufkitError
 # divides it fully below the second.
 YARN_BETA_FAST = 32.0
 YARN_BETA_SLOW = 1.0
+LATENT_HEADS = 4  # that attend at once, since in latent attention each is as wide as the latent
 PERIOD_KEY = "attention.sliding_window_pattern"
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from gguf import PoolingType
@@ -86,9 +87,9 @@ class Ops:
         )
         return self.tokens.pad(self.add_bias(name, rows))
 
-    def per_head(self, name: str, x: Tensor) -> Tensor:
-        """[batch, tokens, heads, head dim], each head through its own matrix of a stack."""
-        heads = enumerate(x.unbind(2))
+    def per_head(self, name: str, x: Tensor, first: int = 0) -> Tensor:
+        """[batch, tokens, heads, head dim], each head through its own matrix of a stack, from `first` on."""
+        heads = enumerate(x.unbind(2), first)
         return torch.stack([replace(self, expert=n).linear(name, head.contiguous()) for n, head in heads], 2)
 
     def embed(self, name: str, ids: Tensor) -> Tensor:
@@ -175,8 +176,7 @@ class Ops:
         numbers each patch of a tile, which then attends only to those with its own number.
         """
         if causal and self.hparams.cache.kv_dim:
-            k = self._cached("keys", k)
-            v = self._cached("values", v) if self.hparams.cache.has_values else k
+            k, v = self._cached("keys", k), self._cached("values", v)
         mask = attention_mask(self.tokens, keys or self.tokens, k.shape[1], causal, self.hparams.window)
         if mask is not None and self.hparams.is_chunked and self.hparams.window:
             mask = within_chunks(mask, self.tokens, self.hparams.window)
@@ -185,6 +185,12 @@ class Ops:
         elif self.tokens.spans and self.hparams.has_bidirectional_images:
             mask = with_bidirectional_spans(mask, self.tokens, self.hparams.window)
         return attention(q, k, v, self.hparams.attention_scale, mask, causal, score_mod, sinks).flatten(2)
+
+    def attention_to(self, latent: Tensor) -> Callable[[Tensor], Tensor]:
+        """Causal attention to one key for each token, which is its value too. Heads may take it in turns."""
+        k = self._cached("keys", latent)
+        mask = attention_mask(self.tokens, self.tokens, k.shape[1], True, self.hparams.window)
+        return partial(attention, k=k, v=k, scale=self.hparams.attention_scale, mask=mask, causal=True)
 
     def shared_kv(self, layer: int) -> tuple[Tensor, Tensor]:
         """The keys and values of an earlier layer whose cache is declared as shared."""

@@ -12,7 +12,10 @@ class Library(Enum):
     """What a process grows by, for good, once it really uses one."""
 
     TORCH = 64 << 20  # the pages of its kernels, beyond those that importing it reads
-    NUMBA = 200 << 20  # itself, and what compiling every kernel leaves behind
+    # With these three, what a first run's compiling leaves behind.
+    NUMBA = 160 << 20  # itself, with the kernels of matmuls or of one encoder
+    ENCODERS = 50 << 20
+    GPTQ = 70 << 20
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ Each head's query is taken into the latent space, where all heads share one key.
 """
 
 from ggufkit.engine.graph import Ops, Tensor, step
-from ggufkit.engine.hparams import Hparams, LayerCache, count_key
+from ggufkit.engine.hparams import LATENT_HEADS, Hparams, LayerCache, count_key
 from ggufkit.families.layers.decoder import SELF_ATTN
 from ggufkit.families.table import Attention, Norm, PerHead, only
 from ggufkit.format import model
@@ -92,5 +92,9 @@ def attention(m: Ops, x: Tensor) -> Tensor:
     q_nope, q_pe = q.reshape(*x.shape[:2], sizes.heads, -1).tensor_split([sizes.nope_dim], dim=-1)
     q_pe, k_pe = m.rope("interleaved", q_pe, k_pe)
     k = m.concat(m.rms_norm("attn_kv_a_norm", latent), k_pe)
-    mixed = m.heads(m.attend(m.concat(m.per_head("attn_k_b", q_nope), q_pe), k, k))
-    return x + m.linear("attn_output", m.per_head("attn_v_b", mixed[..., : sizes.kv_rank]).flatten(2))
+    attend, outputs = m.attention_to(k), []
+    for first in range(0, sizes.heads, LATENT_HEADS):
+        heads = slice(first, first + LATENT_HEADS)
+        mixed = attend(m.concat(m.per_head("attn_k_b", q_nope[:, :, heads], first), q_pe[:, :, heads]))
+        outputs.append(m.per_head("attn_v_b", mixed[..., : sizes.kv_rank], first).flatten(2))
+    return x + m.linear("attn_output", m.concat(*outputs))
