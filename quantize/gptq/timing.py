@@ -18,6 +18,8 @@ _LOGIT = 2000  # its softmax, random sign and sums
 _SUMMED = 150  # a value of a Hessian's token: its scaling and packing
 _ROUNDED = 22000  # a weight, in all three sweeps
 _FEEDBACK = 7  # for each weight and each other column or row, at the rate of narrow matmuls
+# What a GPU waits for: a value of a stored Hessian, and a weight of YAQA, whose batches are taken in turn.
+_DOWNLOADED, _ROUNDED_IN_TURN = 500, 4900
 
 
 def _sum_seconds(machine: Machine, rows: float, columns: int, is_symmetric: bool = True) -> float:
@@ -45,15 +47,18 @@ def backward_seconds(network: Network, chunks: Chunks, machine: Machine, hessian
             2 * timing.matmul_seconds(network, [tensor], machine, 16)
             + _LOGIT * tensor.row_count / machine.flops()
         )
+    stored = 0
     for t in (t for t in matrices if hessians and not network.roles[t.name].is_stack):
         each += _sum_seconds(machine, t.row_count, min(t.row_count, ROW_BLOCK))
         each += _sum_seconds(machine, columns := min(t.row_length, ROW_BLOCK), columns)
+        stored += t.row_count * min(t.row_count, ROW_BLOCK) + columns**2
     return (
         timing.forward_seconds(network, chunks, machine, bits)
         + each * timing.token_count(network, own)
         + _BETWEEN_BACKWARD * timing.between_matmuls_seconds(network, own, machine)
         + timing.component_seconds(network, own, machine)
         + 2 * timing.loading_seconds(matrices, machine)
+        + timing.host_seconds(machine, _DOWNLOADED * stored)
     )
 
 
@@ -96,4 +101,5 @@ def _rounding_seconds(network: Network, tensor: TensorInfo, machine: Machine) ->
     large += network.experts(tensor.name) * columns**3
     on_cpu = device_for(columns, machine.device) is CPU
     products = timing.cpu_seconds(machine, large) if on_cpu else large / machine.flops()
-    return products + timing.cpu_seconds(machine, _ROUNDED * tensor.weight_count)
+    waiting = timing.host_seconds(machine, _ROUNDED_IN_TURN * tensor.weight_count * (is_dense and not on_cpu))
+    return products + waiting + timing.cpu_seconds(machine, _ROUNDED * tensor.weight_count)

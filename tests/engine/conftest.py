@@ -28,7 +28,7 @@ def insert_gpu(monkeypatch):
             monkeypatch.setattr(selection, "_open_gpu", open_gpu)
             if not self_check:
                 monkeypatch.setattr(selection, "checked", lambda gpu: gpu)
-            monkeypatch.setattr(Machine, "flops", lambda self, dtype=None: 1e9)
+            monkeypatch.setattr(Machine, "flops", lambda self, *kind: 1e9)
             return gpu
 
         yield insert

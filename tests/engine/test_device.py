@@ -18,7 +18,7 @@ from fixtures.readers import imatrix_difference
 from fixtures.simulated_gpu import unimplemented
 from ggufkit.engine import weights
 from ggufkit.engine.attention import attention
-from ggufkit.engine.device import CPU
+from ggufkit.engine.device import CPU, Gpu, Resident
 from ggufkit.engine.generation import generate
 from ggufkit.engine.machine import Machine
 from ggufkit.engine.runner import Runner
@@ -136,6 +136,41 @@ def test_running_out_of_memory_changes_no_byte(tmp_path, insert_gpu, case, job, 
     while not any(offloaded in note for note in notes):
         _, written, notes = run(capacity := 0.87 * capacity)
         assert written == expected and "activations are offloaded" in notes[0]
+
+
+def test_threads_share_a_gpu_until_its_memory_runs_out(insert_gpu):
+    gpu, both = insert_gpu(3000), threading.Barrier(2, timeout=60)
+    device = open_device("cuda", Reporter())
+
+    def work(size):
+        x = torch.ones(size, device=gpu.device)
+        return x.sum().item()
+
+    with ThreadPoolExecutor(2) as pool:
+        assert set(pool.map(device.concurrently, [both.wait] * 2)) == {0, 1}
+        device.retrying(lambda: work(1000 if device.keeps(Resident.ACTIVATIONS) else 1))
+        assert set(pool.map(device.concurrently, [partial(work, 500)] * 100)) == {500}
+    assert gpu.failures == 1
+
+
+@pytest.mark.parametrize(
+    ("bits", "kind", "in_tf32"),
+    [(32, torch.float32, False), (16, torch.float32, True), (8, torch.bfloat16, False)],
+)
+def test_a_recent_gpu_multiplies_as_precisely_as_the_pass_needs(
+    tiny_llama, tmp_path, insert_gpu, monkeypatch, bits, kind, in_tf32
+):
+    def noted(operator, x, weight):
+        seen.add((weight.dtype, torch.backends.cuda.matmul.allow_tf32))
+        return operator(x, weight)
+
+    file, seen = ggufkit.convert_model(tiny_llama, tmp_path, outtype="bf16").path, set()
+    gpu = insert_gpu(faults={"mm": noted})
+    monkeypatch.setattr(Gpu, "_is_ampere_or_later", True)
+    monkeypatch.setattr("ggufkit.engine.device._SMALL_MATRIX", 0)
+    Runner(network_of(read_model(file)), Machine(1, open_device("cuda", Reporter())), bits).outputs([[4, 5]])
+    assert seen == {(kind, in_tf32)} and not torch.backends.cuda.matmul.allow_tf32
+    assert sum(event.nbytes for event in gpu.transfers) < file.stat().st_size  # widened there
 
 
 def test_a_gpu_in_main_memory_keeps_to_the_room_for_weights(tmp_path, insert_gpu):

@@ -83,10 +83,14 @@ def test_best_effort_loses_what_it_does_on_the_cpu(converted, tmp_path, monkeypa
     size = ggufkit.quantize_model(source, "Q4_K_M", tmp_path, dry_run=True).size
     options = BEST | {"target_bpw": None, "target_size": size}
 
+    def results(path):  # of several chunks, since an embedding model gives one row for each
+        return Runner(network_of(read_model(path)), Machine(1)).outputs(np.reshape(IDS, (8, -1)).tolist())
+
     def error(device):
         file = ggufkit.quantize_model(source, output=tmp_path / f"{device}.gguf", device=device, **options)
-        return np.square(outputs(file.path, "cpu") - outputs(source, "cpu")).mean()
+        return np.square(np.subtract(results(file.path), expected)).mean()
 
+    expected = results(source)
     on_cpu = error("cpu")
     monkeypatch.setattr(SMALL_MATRIX, 0)
     assert error("auto") < 1.5 * on_cpu

@@ -11,14 +11,14 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from ggufkit.engine.cpu import settle_vector_math
-from ggufkit.engine.device import CPU, Device
+from ggufkit.engine.device import CPU, Bits, Device
 from ggufkit.engine.integers import IntegerMatrix
 from ggufkit.runtime.group import ALONE, Group, current_group
 from ggufkit.runtime.threads import Job, Result
 from ggufkit.runtime.torch_modes import full_precision
 
 _TIMINGS = 9  # on each thread
-_FLOPS: dict[tuple[str, int, int, torch.dtype], float] = {}
+_FLOPS: dict[tuple[str, int, int, torch.dtype, Bits], float] = {}
 
 
 @dataclass(frozen=True)
@@ -65,13 +65,14 @@ class Machine:
     def map(self, pool: Executor, work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:
         return self.device.map(pool, work, jobs, self.ahead)
 
-    def flops(self, dtype: torch.dtype = torch.float32) -> float:
-        """A second's, from matmuls that take a tenth of one."""
-        if (key := (self.device.name, self.threads, self.ahead, dtype)) not in _FLOPS:
-            _FLOPS[key] = self._timed_flops(dtype)
+    def flops(self, dtype: torch.dtype = torch.float32, bits: Bits = 32) -> float:
+        """A second's, from matmuls that take a tenth of one. On a CPU, the type alone decides."""
+        bits = 32 if self.device is CPU else bits
+        if (key := (self.device.name, self.threads, self.ahead, dtype, bits)) not in _FLOPS:
+            _FLOPS[key] = self._timed_flops(dtype, bits)
         return _FLOPS[key]
 
-    def _timed_flops(self, dtype: torch.dtype) -> float:
+    def _timed_flops(self, dtype: torch.dtype, bits: Bits) -> float:
         device, side = self.device, max(1024, self.device.tile)
         x = device.retrying(lambda: torch.ones(side // 2, side, device=device.place))
         ones = device.retrying(lambda: torch.ones(side, side, device=device.place))
@@ -81,7 +82,7 @@ class Machine:
 
         def seconds(_: int) -> float:
             start = time.perf_counter()
-            device.matmul(x, weight)[0, 0].item()  # waits for a GPU
+            device.matmul(x, weight, bits)[0, 0].item()  # waits for a GPU
             return time.perf_counter() - start
 
         with self.workers(self.threads) as pool:
