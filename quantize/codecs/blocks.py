@@ -11,7 +11,6 @@ from functools import lru_cache
 from typing import ClassVar, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ggufkit.format.model import Bytes, Floats
 from ggufkit.quantize.codecs.codec import Codec, QuantizedTensor
@@ -69,13 +68,12 @@ class Sweep(NamedTuple):
                 aim(problem, span, columns.start, targets, losses)
                 yield Panel(columns, targets, problem.feedback[columns], losses, span)
 
-    def settle(self, panel: Panel, errors: Floats) -> NDArray[np.bool_]:
-        """Takes the panel's new errors, in the rows where they lower the loss, and gives those rows."""
+    def settle(self, panel: Panel, errors: Floats) -> None:
+        """Takes the panel's new errors, in the rows where they lower the loss."""
         from ggufkit.quantize.codecs.kernels.panels import settle  # imports Numba
 
-        tried, gains = np.ascontiguousarray(errors, np.float32), panel.losses.copy()
-        settle(self.problem, panel.span, panel.columns.start, panel.targets, tried, gains)
-        return gains > 0
+        tried = np.ascontiguousarray(errors, np.float32)
+        settle(self.problem, panel.span, panel.columns.start, panel.targets, tried, panel.losses)
 
     def values(self, count: int) -> Floats:
         """What the first `count` rows were rounded to, with the columns in their own order."""
@@ -180,9 +178,8 @@ def shifted(weights: Floats, shift: Floats) -> Floats:
     """A correction is meant to be small. A dead or faint row that it would swamp stays as it is."""
     with np.errstate(all="ignore"):
         # Not `vecdot`, which holds Python's lock for a few hundred rows.
-        is_small = np.einsum("rc,rc->r", shift, shift) <= _LONGEST_SHIFT**2 * np.einsum(
-            "rc,rc->r", weights, weights
-        )
+        shifts, sizes = (np.einsum("rc,rc->r", rows, rows) for rows in (shift, weights))
+        is_small = shifts <= _LONGEST_SHIFT**2 * sizes
         result = np.add(weights, shift, dtype=weights.dtype, order="C")
     result[~is_small] = weights[~is_small]
     return np.asarray(result)

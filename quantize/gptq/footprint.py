@@ -10,7 +10,6 @@ from ggufkit.engine.batch import Chunks
 from ggufkit.engine.device import CPU, Device
 from ggufkit.engine.footprint import (
     FLOAT,
-    READING,
     batch_bytes,
     component_bytes,
     hidden_state_bytes,
@@ -18,6 +17,7 @@ from ggufkit.engine.footprint import (
     kept_states_per_token,
     largest_batch,
     matrix_type,
+    of_batches,
     outputs_per_token,
     scores_per_token,
     stored_component_bytes,
@@ -56,11 +56,6 @@ def _outside_layers(network: Network) -> list[TensorInfo]:
 def _unsummed(columns: int, tokens: int) -> int:
     """The most tokens that wait for a Hessian, when they come so many at a time."""
     return min(TOKENS_AT_ONCE, 2 * columns) + tokens
-
-
-def _of_batches(fixed: int, batch: int, device: Device) -> Footprint:
-    """A GPU takes one at a time."""
-    return Footprint(fixed, batch) if device is CPU else Footprint(fixed + batch, READING)
 
 
 def backward_footprints(network: Network, chunks: Chunks, device: Device, hessians: bool) -> list[Footprint]:
@@ -104,10 +99,10 @@ def backward_footprints(network: Network, chunks: Chunks, device: Device, hessia
     stored += 2 * FLOAT * sum(t.row_length**2 for t in outside)
     disk = hidden_state_bytes(network, chunks) * (len(network.layer_stages) // 2 + 4) + stored * hessians
     held = max(embedding, *map(step_bytes, steps)) + component_bytes(network, chunks, device)
-    layers = _of_batches(held + writing_footprint(model).fixed, job, device)
+    layers = of_batches(held + writing_footprint(model).fixed, job, device)
     libraries = Library.TORCH, Library.NUMBA, Library.ENCODERS  # which the estimate of time has tried
     return [
-        replace(_of_batches(head, copies * logits + batch, device), libraries=libraries),
+        replace(of_batches(head, copies * logits + batch, device), libraries=libraries),
         replace(
             layers,
             each_job=max(layers.each_job, factors * hessians),
@@ -170,13 +165,11 @@ def gptq_footprints(network: Network, chunks: Chunks, device: Device, file_size:
         if device_for(t.row_length, device) is CPU:
             return Footprint(fixed, FLOAT * _BLOCK_COPIES * GPTQ_JOB_ROWS * t.row_length)
         # Beside a GPU, a job is a block of rows, which may have the factors of an expert of its own.
-        experts, shared = (
-            network.experts(t.name),
-            0 if network.roles[t.name].is_stack else 2 * t.row_length**2,
-        )
+        experts = network.experts(t.name)
+        shared = 0 if network.roles[t.name].is_stack else 2 * t.row_length**2
         block = FLOAT * (rounding(t, 1) - sums(t) - shared)
         blocks = experts * sum(-(-tensors[name].row_count // (experts * ROW_BLOCK)) for name in group)
         return Footprint(fixed - block, block, most_jobs=blocks)
 
     kinds = dict.fromkeys(rounded(tensors[name], group) for group in groups for name in group)
-    return [replace(_of_batches(summed + header, job, device), disk=disk, libraries=(Library.GPTQ,)), *kinds]
+    return [replace(of_batches(summed + header, job, device), disk=disk, libraries=(Library.GPTQ,)), *kinds]

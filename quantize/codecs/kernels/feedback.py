@@ -172,8 +172,8 @@ def round_span(problem: Problem, span: Span, costs: Floats, search: _Search, sca
             read_tile(problem.weights, start, stop, row, weights)
             for at in range(0, (stop - start) * LANES, LANES):  # rounding feeds errors back into its copy
                 store(tiles[2], at, load(tiles[0], at))
-            given = (weights, tiles[2]), problem.feedback[start:stop], costs[start:stop]
-            _round_panel(given[0], given[1], given[2], search, scales, (length, first), work)
+            feedback, panel_costs = problem.feedback[start:stop], costs[start:stop]
+            _round_panel((weights, tiles[2]), feedback, panel_costs, search, scales, (length, first), work)
             gain = settle_tile(problem, span, start, stop, row, tiles, work[0], loss)
             for kind in range(2):
                 for sub in range((stop - start) // length):

@@ -64,10 +64,10 @@ def attention(
     score, which takes its share of the softmax and adds nothing.
     """
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    # Not `enable_gqa`: on MPS, torch 2.6 ends the process on it, and not every fused kernel takes it.
     in_blocks = q.is_cpu and causal and mask is None and not any(x.requires_grad for x in (q, k, v))
     if in_blocks:  # a head's strided rows would not stay in the cache
         k, v = k.contiguous(), v.contiguous()
+    # Not `enable_gqa`: on MPS, torch 2.6 ends the process on it, and not every fused kernel takes it.
     if (repeats := q.shape[1] // k.shape[1]) > 1:  # a single head is not copied
         k, v = (x[:, :, None].expand(-1, -1, repeats, -1, -1).flatten(1, 2) for x in (k, v))
 

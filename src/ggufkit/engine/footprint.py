@@ -1,6 +1,7 @@
 """What a forward pass will need of memory, disk and time, from the declared structure alone."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 
@@ -18,7 +19,7 @@ _LEAST_BATCH, _LARGEST_BATCH = 512, 2048  # tokens. A CPU's matmuls have their f
 _BATCHES_IN_VRAM = 32  # a backward pass holds about four, and other programs may use the GPU too
 _USEFUL_EXPERT_BYTES = 1 << 30  # a CPU gains little from holding more experts than this at once
 _LIBRARY_BUFFERS = 24 << 20  # for each thread that multiplies
-READING = 48 << 20  # for each thread that decodes pieces of a matrix
+_READING = 48 << 20  # for each thread that decodes pieces of a matrix
 _COMPONENTS = 80  # at most, of one input
 _STATES_OF_A_SEQUENCE = 5  # a scan's old and new state, their two terms, and one block's decays
 _STATES_OF_A_BLOCK = 2  # kept for a backward pass: the state that it starts from, and its decays
@@ -118,6 +119,11 @@ def stored_component_bytes(network: Network) -> int:
     return 2 * _COMPONENTS * sum(tensor.row_length for tensor in network.layer_matrices.values())
 
 
+def of_batches(fixed: int, batch: int, device: Device, count: int | None = None) -> Footprint:
+    """A GPU takes one batch at a time, while all threads read weights."""
+    return Footprint(fixed, batch, most_jobs=count) if device is CPU else Footprint(fixed + batch, _READING)
+
+
 def forward_footprint(
     network: Network, chunks: Chunks, device: Device, bits: Bits = 32, for_imatrix: bool = False
 ) -> Footprint:
@@ -131,11 +137,8 @@ def forward_footprint(
     samples = component_bytes(network, chunks, device) * for_imatrix
     has_kernels = not all(kind.is_floating_point for kind in types.values())
     job = batch_bytes(network, chunks, device) + samples
-    return Footprint(
-        # A GPU takes one batch at a time, while all threads read weights.
-        fixed=samples if device is CPU else samples + job,
-        each_job=job if device is CPU else READING,
-        most_jobs=len(batched(chunks, _LEAST_BATCH)) if device is CPU else None,
+    return replace(
+        of_batches(samples, job, device, len(batched(chunks, _LEAST_BATCH))),
         least_weights=max(sizes.values()),
         # The next layer is read while a GPU runs this one.
         most_weights=min(whole, max(with_one_expert, _USEFUL_EXPERT_BYTES)) if device is CPU else 2 * whole,
